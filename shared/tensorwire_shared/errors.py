@@ -1,0 +1,106 @@
+"""The error tree. Each error is also the built-in that a NumPy user would catch, and has a code on the wire."""
+
+from typing import ClassVar
+
+from numpy.linalg import LinAlgError as NumpyLinAlgError
+
+_BY_CODE: dict[str, type["TensorwireError"]] = {}
+
+
+class TensorwireError(Exception):
+    """The base of every error that Tensorwire raises."""
+
+    code: ClassVar[str] = "error"
+    status: ClassVar[int] = 400
+
+    def __init_subclass__(cls, code: str, status: int = 400) -> None:
+        cls.code, cls.status = code, status
+        _BY_CODE[code] = cls
+
+
+class InvalidArgumentError(TensorwireError, ValueError, code="invalid_argument"):
+    """A shape, place or value that the call cannot take."""
+
+
+class InvalidTypeError(TensorwireError, TypeError, code="invalid_type"):
+    """A dtype or Python type that the call cannot take."""
+
+
+class InvalidIndexError(TensorwireError, IndexError, code="invalid_index"):
+    """An index that is malformed or out of range."""
+
+
+class AxisError(InvalidArgumentError, IndexError, code="invalid_axis"):
+    """An axis that the tensor does not have."""
+
+
+class OutOfRangeError(InvalidArgumentError, OverflowError, code="out_of_range"):
+    """An integer that does not fit its dtype."""
+
+
+class LimitError(InvalidArgumentError, code="limit_exceeded", status=413):
+    """Input past one of the stated limits."""
+
+
+class NotFoundError(InvalidArgumentError, KeyError, code="not_found", status=404):
+    """An op, id or name that the server does not know."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class UnsupportedError(TensorwireError, NotImplementedError, code="unsupported"):
+    """Something that this place, or Tensorwire, does not do."""
+
+
+class LinAlgError(TensorwireError, NumpyLinAlgError, code="linalg", status=422):
+    """A matrix that is singular, not square or not positive definite."""
+
+
+class OutOfMemoryError(TensorwireError, MemoryError, code="out_of_memory", status=413):
+    """A result that does not fit the place's memory, or the user's share of it."""
+
+
+class KernelError(TensorwireError, RuntimeError, code="kernel_failed", status=422):
+    """A kernel failed for a reason that has no class of its own."""
+
+
+class CancelledError(TensorwireError, RuntimeError, code="cancelled", status=409):
+    """The op was cancelled before it ran."""
+
+
+class GradientError(TensorwireError, RuntimeError, ValueError, code="gradient"):
+    """A gradient that cannot be computed as asked."""
+
+
+class ProgramError(InvalidArgumentError, RuntimeError, code="program"):
+    """A program that is built, fed or stored wrongly."""
+
+
+class ProtocolError(TensorwireError, ValueError, code="protocol"):
+    """Bytes that do not follow the wire protocol."""
+
+
+class AuthenticationError(TensorwireError, PermissionError, code="unauthenticated", status=401):
+    """A token that is missing, wrong or revoked."""
+
+
+class ForbiddenError(TensorwireError, PermissionError, code="forbidden", status=403):
+    """A request from a foreign origin or host, or one that only an admin may make."""
+
+
+class SessionLostError(TensorwireError, RuntimeError, code="session_lost", status=404):
+    """The session is closed, its lease ran out, or the server restarted. Its tensors are gone."""
+
+
+class UnavailableError(TensorwireError, ConnectionError, code="unavailable", status=503):
+    """The server cannot be reached, or is shutting down."""
+
+
+def from_code(code: str, message: str) -> TensorwireError:
+    return _BY_CODE.get(code, TensorwireError)(message)
+
+
+def brief(value: object, width: int = 60) -> str:
+    """A user's value for a message: quoted, so that it stays on one line, and short."""
+    text = repr(value[: width + 1] if isinstance(value, str | bytes | list | tuple) else value)
+    return text if len(text) <= width else text[: width - 3] + "..."

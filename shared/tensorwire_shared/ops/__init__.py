@@ -1,0 +1,16 @@
+"""The op registry: each op's name, attribute schema and inference, one module per family."""
+
+from tensorwire_shared.ops import (  # noqa: F401
+    control,
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    manipulation,
+    random,
+    reductions,
+    searching,
+)
+from tensorwire_shared.ops.registry import OPS, Op
+
+__all__ = ["OPS", "Op"]

@@ -1,0 +1,86 @@
+"""Shape and dtype rules that the families share. A size of None is unknown, and is checked when it is known."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import AxisError, InvalidArgumentError, InvalidTypeError, ProgramError
+from tensorwire_shared.specs import Shape, Spec
+
+_KIND_NAMES = {"iu": "an integer", "f": "a real floating", "fc": "a floating", "biuf": "a real", "b": "a boolean"}
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result: list[Any] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1 or (result[axis] is None and size != 1):
+                result[axis] = size
+            elif size not in (1, None, result[axis]):
+                raise InvalidArgumentError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together")
+    return tuple(result)
+
+
+def check_broadcasts_to(shape: Shape, target: Shape) -> None:
+    if len(shape) > len(target) or not all(n == 1 or agree(n, m) for n, m in zip(shape[::-1], target[::-1])):
+        raise InvalidArgumentError(f"shape {shape} cannot be broadcast to {target}")
+
+
+def agree(first: int | None, second: int | None) -> bool:
+    return first is None or second is None or first == second
+
+
+def shapes_agree(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(map(agree, first, second))
+
+
+def normal_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise AxisError(f"axis {axis} is out of range for {ndim} axes")
+    return axis % ndim
+
+
+def normal_axes(axes: Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(ndim))
+    normal = tuple(normal_axis(axis, ndim) for axis in axes)
+    if len(set(normal)) != len(normal):
+        raise InvalidArgumentError(f"an axis is repeated in {tuple(axes)}")
+    return normal
+
+
+def resized(shape: Shape, axis: int, size: int | None) -> Shape:
+    axis = normal_axis(axis, len(shape))
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def product(sizes: Iterable[Any]) -> Any:
+    sizes = tuple(sizes)
+    return None if None in sizes else math.prod(sizes)
+
+
+def total(sizes: Iterable[Any]) -> Any:
+    sizes = tuple(sizes)
+    return None if None in sizes else sum(sizes)
+
+
+def known(shape: Shape, who: str) -> tuple[int, ...]:
+    if None in shape:
+        raise ProgramError(f"{who} needs every size of {shape} as a number, and one is None until the program runs")
+    return shape
+
+
+def promoted(*specs: Spec) -> dtypes.DType:
+    return dtypes.promote(*dict.fromkeys(spec.dtype for spec in specs if not spec.weak), *(s.promotes_as for s in specs if s.weak))
+
+
+def check_kind(spec: Spec, kinds: str, what: str = "the input") -> None:
+    if spec.kind not in kinds:
+        raise InvalidTypeError(f"{what} must have {_KIND_NAMES[kinds]} dtype, not {spec.dtype}")
+
+
+def check_rank(spec: Spec, least: int, most: int | None = None, what: str = "the input") -> None:
+    if spec.ndim < least or (most is not None and spec.ndim > most):
+        wanted = f"at least {least}" if most is None else " to ".join(map(str, sorted({least, most})))
+        raise InvalidArgumentError(f"{what} must have {wanted} axes, but its shape is {spec.shape}")
