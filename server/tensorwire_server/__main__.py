@@ -1,0 +1,3 @@
+from tensorwire_server.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""Back ends: one for each place that the server offers."""
+
+from collections.abc import Sequence
+
+from tensorwire_server.backends.base import Backend
+from tensorwire_server.backends.cpu import CpuBackend
+from tensorwire_server.backends.gpu import GpuBackend, count_gpus
+from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
+from tensorwire_shared.places import CPU, Place
+
+
+def open_backends(names: Sequence[str]) -> tuple[dict[Place, Backend], str | None]:
+    """The back ends for `--places`, and the reason why a GPU is not among them, if none is."""
+    problem = "it was not listed in --places"
+    if [name.lower() for name in names] == ["auto"]:
+        try:
+            count = count_gpus()
+        except UnavailableError as error:
+            count, problem = 0, str(error)
+        names = [*(f"gpu:{n}" for n in range(count)), CPU]
+    places = list(dict.fromkeys(map(Place, names)))
+    if not places:
+        raise InvalidArgumentError("--places is empty; write auto, or a list such as gpu:0,cpu")
+    backends: dict[Place, Backend] = {}
+    for place in places:
+        if place.kind == "cpu":
+            backends[place] = CpuBackend(place, siblings=sum(other.kind == "cpu" for other in places))
+        elif place.kind == "gpu":
+            backends[place] = GpuBackend(place)
+        else:
+            raise InvalidArgumentError("the place cluster needs --dask")
+    return backends, None if any(place.kind == "gpu" for place in places) else problem

@@ -1,0 +1,148 @@
+"""What the engine needs from a place."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from tensorwire_shared import wire
+from tensorwire_shared.calls import Call
+from tensorwire_shared.places import Place
+from tensorwire_shared.specs import Spec
+
+Array: TypeAlias = Any  # a NumPy, CuPy or Dask array
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """A call, made runnable for operands of given specs."""
+
+    call: Call
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    fn: Callable[..., Any]  # gives an array of exactly the output's spec, or a tuple of them
+    workspace: int = 0  # bytes that it may hold while it runs, besides the outputs
+    view: Callable[[Array], bool] | None = None  # set if the result may be a view of the first operand; true: it will
+    mutate: Callable[..., Any] | None = None  # `fn`, but overwriting its first operand
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Kernels to run as one. Slots number the inputs first, then each step's results in turn."""
+
+    inputs: tuple[Spec, ...]
+    steps: tuple[tuple[Kernel, tuple[int, ...]], ...]  # a kernel, and the slots of its operands
+    outputs: tuple[int, ...]
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [*self.inputs, *(spec for kernel, _ in self.steps for spec in kernel.outputs)]
+
+
+# Takes a group's input arrays, and for each output an array to overwrite or None. Gives the outputs.
+Fused: TypeAlias = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array]]
+
+
+class Backend:
+    """The defaults suit a library whose arrays are mutable, strided and NumPy-like."""
+
+    xp: Any  # the array namespace
+    special: Any  # its counterpart of scipy.special
+    overrides: ClassVar[Mapping[str, Any]] = {}  # kernels that replace the shared ones
+    has_views = True  # results can share storage, and storage can be overwritten
+    quick_bytes = -1  # a kernel whose operands and results are this small is over in microseconds
+    drives_copies = False  # whether `copy` is called on this back end when it is the target
+    batch_elements = 1 << 24  # how many elements a kernel that works in batches should take at a time
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def capacity(self) -> int:
+        """The default memory limit."""
+        raise NotImplementedError
+
+    def supports(self, name: str) -> bool:
+        return True
+
+    def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function of arrays so that any thread can call it, and its results can be stored."""
+        return fn
+
+    def group(self, kernel: Kernel) -> Hashable:
+        """Neighbouring kernels with the same key, unless it is None, may be given to `fuse` together."""
+        return None
+
+    def fuse(self, group: Group) -> Fused:
+        raise NotImplementedError
+
+    def receive(self, spec: Spec, fill: wire.Fill) -> Array:
+        """A new array whose bytes come from `fill`, a piece at a time."""
+        raise NotImplementedError
+
+    def pieces(self, data: Array, spec: Spec) -> Iterator[memoryview]:
+        """An array's bytes on the host, in C order. Each piece is valid until the next is asked for."""
+        raise NotImplementedError
+
+    def from_bytes(self, spec: Spec, data: bytes) -> Array:
+        return self.receive(spec, wire.filler([memoryview(data)]))
+
+    def to_bytes(self, data: Array, spec: Spec) -> bytes:
+        return b"".join(map(bytes, self.pieces(data, spec)))
+
+    def copy(self, source: "Backend", target: "Backend", data: Array, spec: Spec, blocking: bool) -> Any:
+        """`data` on the target's place, or a Future of it."""
+        return target.receive(spec, wire.filler(source.pieces(data, spec)))
+
+    def shares(self, first: Array, second: Array) -> bool:
+        raise NotImplementedError
+
+    def owned(self, result: Array, operands: Sequence[Any]) -> Array:
+        """`result` in storage that is its own and no larger than itself, as accounting and reuse assume."""
+        base = result.base
+        for operand in operands:
+            if result is operand or (base is not None and hasattr(operand, "base") and self.shares(result, operand)):
+                return result.copy()
+        return result.copy() if getattr(base, "nbytes", 0) > result.nbytes else result
+
+    def add_at(self, target: Array, key: tuple[Any, ...], value: Any) -> None:
+        self.xp.add.at(target, key, value)
+
+    def generate(self, shape: tuple[int, ...], dtype: np.dtype[Any], values: Callable[[Any, int, int], Array]) -> Array:
+        """An array whose elements from `start` to `stop`, in C order, are `values(xp, start, stop)`."""
+        size = math.prod(shape)
+        out = self.xp.empty(size, dtype=dtype)
+        for start in range(0, size, self.batch_elements):
+            stop = min(size, start + self.batch_elements)
+            out[start:stop] = values(self.xp, start, stop)
+        return out.reshape(shape)
+
+    def solver_errors(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which a solver that fails raises LinAlgError."""
+        return contextlib.nullcontext()
+
+    def synchronize(self) -> None:
+        """Wait for every kernel that has been launched."""
+
+    def mark(self) -> Any:
+        """A point in the device's time."""
+        return time.perf_counter()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(end - start)
+
+    def trim(self) -> None:
+        """Give cached memory back."""
+
+    def is_fatal(self, error: BaseException) -> bool:
+        """Whether the error leaves the device unusable until the process restarts."""
+        return False
+
+    def close(self) -> None:
+        """Stop whatever the back end started."""

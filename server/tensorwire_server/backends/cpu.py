@@ -1,0 +1,52 @@
+"""The NumPy back end."""
+
+import importlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.backends import machine
+from tensorwire_server.backends.base import Array, Backend
+from tensorwire_shared import wire
+from tensorwire_shared.limits import KIB
+from tensorwire_shared.places import Place
+from tensorwire_shared.specs import Spec
+
+
+class CpuBackend(Backend):
+    xp = np
+    quick_bytes = 64 * KIB
+    batch_elements = 1 << 15
+
+    def __init__(self, place: Place, siblings: int = 1) -> None:
+        super().__init__(place)
+        self._siblings = siblings
+
+    @cached_property
+    def special(self) -> Any:
+        return importlib.import_module("scipy.special")  # on first use: it takes a third of the start-up time
+
+    def describe(self) -> str:
+        return f"NumPy {np.__version__}, {machine.cpu_count()} cores"
+
+    def capacity(self) -> int:
+        return machine.memory_bytes() * 3 // 4 // self._siblings
+
+    def receive(self, spec: Spec, fill: wire.Fill) -> Array:
+        out = np.empty(spec.shape, spec.dtype)
+        fill(wire.bytes_of(out))
+        return out
+
+    def pieces(self, data: Array, spec: Spec) -> Iterator[memoryview]:
+        return wire.pieces_of(data, spec.dtype)
+
+    def from_bytes(self, spec: Spec, data: bytes) -> Array:
+        return np.ndarray(spec.shape, spec.dtype, data).copy()
+
+    def to_bytes(self, data: Array, spec: Spec) -> bytes:
+        return data.tobytes()  # type: ignore[no-any-return]
+
+    def shares(self, first: Array, second: Array) -> bool:
+        return np.may_share_memory(first, second)

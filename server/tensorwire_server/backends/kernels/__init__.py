@@ -1,0 +1,15 @@
+"""Kernels that every back end shares. An op without one here runs the back end's function of the same name."""
+
+from tensorwire_server.backends.kernels import (  # noqa: F401
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    manipulation,
+    random,
+    reductions,
+    searching,
+)
+from tensorwire_server.backends.kernels.table import KERNELS, Context, Definition
+
+__all__ = ["KERNELS", "Context", "Definition"]

@@ -1,0 +1,92 @@
+"""Elementwise kernels that are not a plain ufunc."""
+
+import math
+from typing import Any
+
+from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.kernels.table import Context, always, kernel
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.ops.elementwise import whole_step
+from tensorwire_shared.scalar import Scalar
+
+
+@kernel("pow", kinds="i")
+def _integer_pow(k: Context, x1: Any, x2: Any) -> Array:
+    if k.out.size and (x2 < 0 if k.inputs[1].weak else (x2 < 0).any()):
+        raise InvalidArgumentError("integers cannot be raised to negative integer powers")
+    return k.xp.pow(x1, x2)
+
+
+@kernel("round")
+def _round(k: Context, x: Any) -> Array:
+    return k.xp.rint(x) if k.out.kind in "fc" else k.cast(x)
+
+
+@kernel("real", "imag", view=always)
+def _part(k: Context, x: Array) -> Array:
+    return k.xp.real(x) if k.name == "real" else k.xp.imag(x) if k.inputs[0].kind == "c" else k.xp.zeros_like(x)
+
+
+@kernel("where")
+def _where(k: Context, condition: Any, x1: Any, x2: Any) -> Array:
+    return k.xp.where(k.cast(condition, dtypes.bool_), k.cast(x1), k.cast(x2))
+
+
+@kernel("clip", workspace=1)
+def _clip(k: Context, x: Any, low: Any, high: Any) -> Array:
+    low, high = (bound if hasattr(bound, "shape") else k.cast(bound) for bound in (low, high))
+    return k.xp.minimum(k.xp.maximum(x, low), high)
+
+
+@kernel("astype")
+def _astype(k: Context, x: Array, *, dtype: dtypes.DType) -> Array:
+    source = k.inputs[0]
+    if source.kind == "c" and k.out.kind not in "bc":
+        x = k.xp.real(x)
+    if dtypes.bfloat16 in (source.dtype, dtype) and {source.kind, k.out.kind} != {"f"}:
+        x = x.astype(dtypes.float32 if source.kind == "f" else dtypes.float64)
+    elif {source.dtype, dtype} == dtypes.HALVES:
+        x = x.astype(dtypes.float32)
+    return x.astype(dtype)
+
+
+@kernel("increment")
+def _increment(k: Context, x: Array, *, value: Any) -> Array:
+    step = value.item() if isinstance(value, Scalar) else value
+    if hasattr(step, "shape"):
+        step = step.reshape(())
+        if k.out.kind in "iu" and k.inputs[1].kind == "f":
+            step = float(step)
+    if k.out.kind in "iu" and not hasattr(step, "shape"):
+        return x + whole_step(step, k.dtype)
+    return x + (k.cast(step) if hasattr(step, "shape") else step)
+
+
+@kernel("erf")
+def _erf(k: Context, x: Any) -> Array:
+    return k.backend.special.erf(k.cast(x))
+
+
+@kernel("relu")
+def _relu(k: Context, x: Any) -> Array:
+    return k.xp.maximum(x, k.dtype.type(0))
+
+
+@kernel("sigmoid", workspace=1)
+def _sigmoid(k: Context, x: Any) -> Array:
+    return 1 / (1 + k.xp.exp(-k.cast(x)))
+
+
+@kernel("silu", workspace=1)
+def _silu(k: Context, x: Any) -> Array:
+    x = k.cast(x)
+    return x / (1 + k.xp.exp(-x))
+
+
+@kernel("gelu", workspace=2)
+def _gelu(k: Context, x: Any, *, approximate: bool) -> Array:
+    x = k.cast(x)
+    if approximate:
+        return 0.5 * x * (1 + k.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return 0.5 * x * (1 + k.backend.special.erf(x * math.sqrt(0.5)))

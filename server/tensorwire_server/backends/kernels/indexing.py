@@ -1,0 +1,96 @@
+"""Indexing kernels. Bounds are checked here, since CuPy wraps an index that is out of range."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.kernels.table import KERNELS, Context, always, kernel
+from tensorwire_shared import dtypes
+from tensorwire_shared.attributes import ELLIPSIS, OPERAND
+from tensorwire_shared.binding import bind
+from tensorwire_shared.blocks import Block
+from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.ops.indexing import Index, out_of_range, with_axes
+from tensorwire_shared.scalar import Scalar
+from tensorwire_shared.specs import from_literal
+
+
+def checked(k: Context, positions: Any, axis: int, size: int, lowest: int | None = None) -> Any:
+    """`positions` as int64, once they are known to lie between `lowest` (by default -size) and `size`."""
+    if isinstance(positions, int):
+        extremes = [positions]
+    else:
+        extremes = [int(positions.min()), int(positions.max())] if positions.size else []
+    for position in extremes:
+        if not (-size if lowest is None else lowest) <= position < size:
+            raise out_of_range(position, axis, size)
+    return positions if isinstance(positions, int) else k.cast(positions, dtypes.int64)
+
+
+def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[Any]) -> tuple[Any, ...]:
+    rest = iter(operands)
+    key: list[Any] = []
+    for entry, axis in with_axes(index, len(shape)):
+        if entry == OPERAND:
+            key.append(checked(k, next(rest), axis, shape[axis]))
+        else:
+            key.append(... if entry == ELLIPSIS else slice(*entry) if isinstance(entry, tuple) else entry)
+    return tuple(key)
+
+
+@kernel("getitem", view=always)
+def _getitem(k: Context, x: Array, *operands: Any, index: Index) -> Array:
+    return x[key_of(k, x.shape, index, operands)]
+
+
+def _view_of(k: Context, x: Array, view: Block) -> Array:
+    bound, target = bind(view, k.inputs[:1], k.out.place), x
+    for step in bound.ops:
+        inputs, out = tuple(map(bound.spec, step.inputs)), bound.specs[step.outputs[0]]
+        context = Context(k.backend, step.name, inputs, out, out.dtype)
+        target = KERNELS[step.name].fn(context, target, *map(from_literal, step.inputs[1:]), **step.call.attrs)
+    if target.size and not k.backend.shares(target, x):
+        raise InvalidArgumentError("the view is a copy, so a write to it would be lost")
+    return target
+
+
+def _value(k: Context, value: Any, dtype: dtypes.DType) -> Array:
+    if not hasattr(value, "shape"):
+        return k.xp.asarray(Scalar(value, dtype).numpy())
+    while value.ndim and value.shape[0] == 1:
+        value = value[0, ...]
+    return k.cast(value.real if k.inputs[1].kind == "c" and dtypes.KIND[dtype] not in "bc" else value, dtype)
+
+
+@kernel("setitem", mutates=True)
+def _setitem(k: Context, x: Array, value: Any, *operands: Any, index: Index, view: Block | None) -> Array:
+    target = x if view is None else _view_of(k, x, view)
+    key, value = key_of(k, target.shape, index, operands), _value(k, value, target.dtype)
+    if target.size:
+        target[key] = value
+    return x
+
+
+@kernel("scatter_add", mutates=True)
+def _scatter_add(k: Context, x: Array, value: Any, *operands: Any, index: Index) -> Array:
+    if k.inputs[0].dtype not in dtypes.HALVES and k.inputs[1].dtype in dtypes.HALVES:
+        x = x.copy()  # a widened kernel is given its operand, not a copy of it
+    key, value = key_of(k, x.shape, index, operands), _value(k, value, x.dtype)
+    if all(isinstance(operand, int) for operand in operands):
+        x[key] += value
+    elif x.size and value.size:
+        k.backend.add_at(x, key, value)
+    return x
+
+
+@kernel("take")
+def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    indices = checked(k, indices, axis, x.shape[axis])
+    return x.take(indices, axis=axis) if k.out.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
+
+
+@kernel("take_along_axis")
+def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    key = [k.xp.arange(size).reshape((size,) + (1,) * (x.ndim - n - 1)) for n, size in enumerate(x.shape)]
+    key[axis] = checked(k, indices, axis, x.shape[axis])
+    return x[tuple(key)]

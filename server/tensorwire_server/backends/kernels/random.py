@@ -1,0 +1,91 @@
+"""Random kernels.
+
+The generator is counter-based: element i's bits are SplitMix64's output for i, keyed twice. It is written in array
+ops, so every back end, however it cuts the array up, draws the same numbers from the same key.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.kernels.table import Context, kernel
+from tensorwire_shared import dtypes
+from tensorwire_shared.scalar import Scalar
+
+_U = np.uint64
+
+
+def _bits(xp: Any, key: tuple[int, ...], start: int, stop: int) -> Array:
+    offset, whitening = np.frombuffer(hashlib.blake2b(repr(key).encode(), digest_size=16).digest(), "<u8")
+    z = xp.arange(start, stop, dtype=_U)
+    z *= _U(0x9E3779B97F4A7C15)
+    z += offset
+    z ^= z >> _U(30)
+    z *= _U(0xBF58476D1CE4E5B9)
+    z ^= whitening
+    z ^= z >> _U(27)
+    z *= _U(0x94D049BB133111EB)
+    z ^= z >> _U(31)
+    return z
+
+
+def _unit(bits: Array, dtype: dtypes.DType) -> Array:
+    """Evenly spread over [0, 1), with as many bits as the dtype holds."""
+    width = 53 if dtype == dtypes.float64 else 24
+    return (bits >> _U(64 - width)).view(np.int64).astype(dtype) * 2.0**-width
+
+
+def _draw(k: Context, dtype: dtypes.DType, values: Callable[[Any, int, int], Array]) -> Array:
+    return k.backend.generate(k.out.shape, dtype, values)
+
+
+@kernel("random_uniform")
+def _uniform(k: Context, *key: int, low: float, high: float, **attrs: Any) -> Array:
+    dtype, final = k.dtype, k.out.dtype
+    # Rounding could reach `high`, which the range leaves out.
+    top = max(float(final.type(low)), float(np.nextafter(final.type(high), final.type(-np.inf))))
+    return _draw(k, dtype, lambda xp, i, j: xp.minimum(_unit(_bits(xp, key, i, j), dtype) * (high - low) + low, top))
+
+
+@kernel("random_normal")
+def _normal(k: Context, *key: int, mean: float, std: float, **attrs: Any) -> Array:
+    dtype = k.dtype
+
+    def box_muller(xp: Any, start: int, stop: int) -> Array:
+        bits = _bits(xp, key, start, stop)
+        radius = xp.sqrt(-2 * xp.log(1 - _unit(bits, dtypes.float64))).astype(dtype)
+        turn = _unit(bits << _U(40) if dtype == dtypes.float32 else _bits(xp, (*key, -1), start, stop), dtype)
+        return radius * xp.cos(turn * (2 * math.pi)) * std + mean
+
+    return _draw(k, dtype, box_muller)
+
+
+@kernel("random_integers")
+def _integers(k: Context, *key: int, low: Scalar, high: Scalar, **attrs: Any) -> Array:
+    first: Any = low.item()
+    span, dtype = high.item() - first, k.dtype
+    last_fair = _U((1 << 64) - (1 << 64) % span - 1)
+
+    def values(xp: Any, start: int, stop: int) -> Array:
+        bits, attempt = _bits(xp, key, start, stop), 0
+        while span > 1 << 24 and bool((bits > last_fair).any()):  # below that, the bias is under 2**-40
+            attempt -= 1
+            bits = xp.where(bits > last_fair, _bits(xp, (*key, attempt), start, stop), bits)
+        return ((bits % _U(span) if span < 1 << 64 else bits) + _U(first % (1 << 64))).astype(dtype)
+
+    return _draw(k, dtype, values)
+
+
+@kernel("random_permutation", extra=lambda k, attrs: 16 * k.out.size)
+def _permutation(k: Context, *key: int, **attrs: Any) -> Array:
+    return k.xp.argsort(_draw(k, dtypes.uint64, lambda xp, i, j: _bits(xp, key, i, j)))
+
+
+@kernel("dropout", workspace=1.5)
+def _dropout(k: Context, x: Array, *key: int, p: float) -> Array:
+    keep = _draw(k, dtypes.bool_, lambda xp, i, j: _unit(_bits(xp, key, i, j), dtypes.float32) >= p)
+    return k.xp.where(keep, x * (1 / (1 - p) if p < 1 else 0), k.dtype.type(0))

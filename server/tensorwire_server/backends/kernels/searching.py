@@ -1,0 +1,64 @@
+"""Sorting, searching and set kernels."""
+
+from typing import Any
+
+from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.kernels.table import Context, kernel
+from tensorwire_shared import dtypes
+
+
+def _positions(count: int) -> Any:
+    """Workspace for `count` arrays that hold a position for each element."""
+    return lambda k, attrs: count * 8 * k.inputs[0].size
+
+
+@kernel("sort", workspace=1)
+def _sort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
+    if descending:
+        return k.xp.flip(k.xp.sort(k.xp.flip(x, axis), axis=axis, stable=True), axis).copy()
+    return k.xp.sort(x, axis=axis, stable=True)
+
+
+@kernel("argsort", workspace=2)
+def _argsort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
+    if descending:
+        # Sorting the reverse and reversing again keeps equal elements in their first order.
+        return x.shape[axis] - 1 - k.xp.flip(k.xp.argsort(k.xp.flip(x, axis), axis=axis, stable=True), axis)
+    return k.xp.argsort(x, axis=axis, stable=True)
+
+
+@kernel("top_k", extra=_positions(2))
+def _top_k(context: Context, x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    order = _argsort(context, x, axis=axis, descending=largest)
+    order = order[(slice(None),) * (axis % x.ndim) + (slice(k),)]
+    return context.xp.take_along_axis(x, order, axis=axis), order
+
+
+@kernel("searchsorted")
+def _searchsorted(k: Context, x1: Array, x2: Array, *, side: str) -> Array:
+    common = dtypes.promote(x1.dtype, x2.dtype)
+    return k.xp.searchsorted(k.cast(x1, common), k.cast(x2, common), side=side)
+
+
+@kernel("isin", workspace=4)
+def _isin(k: Context, x1: Array, x2: Array, *, invert: bool) -> Array:
+    return k.xp.isin(x1, x2, invert=invert)
+
+
+@kernel("nonzero", extra=lambda k, attrs: 8 * k.inputs[0].size * k.inputs[0].ndim)
+def _nonzero(k: Context, x: Array) -> Any:
+    positions = k.xp.nonzero(x)
+    return positions if x.ndim > 1 else positions[0]
+
+
+@kernel("unique_values", workspace=2)
+def _unique_values(k: Context, x: Array) -> Array:
+    return k.xp.unique(x.reshape(-1), equal_nan=False)
+
+
+@kernel("unique_all", workspace=2, extra=_positions(4))
+def _unique_all(k: Context, x: Array) -> tuple[Array, ...]:
+    values, first, rank, counts = k.xp.unique(
+        x.reshape(-1), return_index=True, return_inverse=True, return_counts=True, equal_nan=False
+    )
+    return values, first, rank.reshape(x.shape), counts

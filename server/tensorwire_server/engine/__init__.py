@@ -1,0 +1,1 @@
+"""Sessions, the tensor store and the executor. Nothing here knows HTTP."""

@@ -1,0 +1,158 @@
+"""The engine: places, users and sessions, and the housekeeping that ends leases."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorwire_server.backends.base import Backend
+from tensorwire_server.backends.cpu import CpuBackend
+from tensorwire_server.engine.executor import Failure
+from tensorwire_server.engine.memory import Pool, bytes_by_place
+from tensorwire_server.engine.plans import Planner
+from tensorwire_server.engine.session import Session
+from tensorwire_server.engine.turns import Turns
+from tensorwire_server.engine.users import User
+from tensorwire_shared.errors import LimitError, SessionLostError, UnavailableError, brief
+from tensorwire_shared.limits import MAX_SESSIONS, format_size
+from tensorwire_shared.places import CPU, Place
+
+log = logging.getLogger("tensorwire")
+TRIM_AFTER_SECONDS = 10
+
+
+@dataclass(slots=True)
+class Counters:
+    ops: int = 0  # of closed sessions; an open one counts its own
+    bytes_in: int = 0
+    bytes_out: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+
+
+class Engine:
+    def __init__(
+        self,
+        backends: Mapping[Place, Backend],
+        gpu_problem: str | None = None,
+        memory_limit: int | None = None,
+        lease: float = 600,
+        optimise: bool = True,
+    ) -> None:
+        self.planner = Planner(backends, gpu_problem, optimise)
+        # Programs and request bodies are charged to the host, whether or not it is a place.
+        self.pools = {
+            place: Pool(place, backend.capacity() if memory_limit is None else memory_limit)
+            for place, backend in {CPU: CpuBackend(CPU), **backends}.items()
+        }
+        self.descriptions = {place: backend.describe() for place, backend in backends.items()}
+        self.lease = lease
+        self.heartbeat = min(lease / 4, 5.0)
+        self.users: dict[str, User] = {}
+        self.sessions: dict[str, Session] = {}
+        self.turns = Turns()
+        self.counters = Counters()
+        self.draining = False
+        self.fatal: str | None = None
+        self.chores: list[Callable[[], None]] = []  # run a few times a second, off the event loop
+        self._lock = threading.Lock()
+        threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
+
+    def user(self, name: str) -> User:
+        with self._lock:
+            if name not in self.users:
+                self.users[name] = User(name, self.pools)
+            return self.users[name]
+
+    def sessions_of(self, user: User | None) -> list[Session]:
+        return [session for session in list(self.sessions.values()) if user in (None, session.user)]
+
+    def open_session(self, user: User, mode: str, label: str = "") -> Session:
+        """`mode` is "batches", "rest", or "request" for one that lasts a single request."""
+        if self.draining or self.fatal:
+            raise UnavailableError("the server is shutting down")
+        with self._lock:
+            if len(self.sessions_of(user)) >= MAX_SESSIONS:
+                raise LimitError(f"a user may have {MAX_SESSIONS} sessions; list them with `tensorwire status`")
+            session = Session(self, user, mode, label)
+            self.sessions[session.id] = session
+        if mode != "request":
+            log.info("session %s: opened by %r", session.id, user.name)
+        return session
+
+    def session(self, user: User, id: str, or_admin: bool = False) -> Session:
+        """Renews the lease. Another user's session gets the same answer as one that never was."""
+        session = self.sessions.get(id)
+        if session is None or not (session.user is user or (or_admin and user.admin)):
+            raise SessionLostError(
+                f"there is no session {brief(id)}: it was closed, its lease ran out, or the server restarted"
+            )
+        session.idle = 0.0
+        return session
+
+    def close_session(self, session: Session, reason: str) -> None:
+        if self.sessions.pop(session.id, None) is not None:
+            session.close()
+            if session.mode != "request":
+                log.info("session %s: closed (%s)", session.id, reason)
+
+    def is_connected(self, session: Session) -> bool:
+        connection = session.connection
+        return (connection is None or connection.open) and session.idle < 3 * self.heartbeat
+
+    def disconnected_advice(self, user: User, place: Place) -> str:
+        held = {
+            session.id: nbytes
+            for session in self.sessions_of(user)
+            if not self.is_connected(session) and (nbytes := bytes_by_place(session.tensors()).get(place))
+        }
+        if not held:
+            return ""
+        largest = sorted(held, key=held.__getitem__, reverse=True)[:4]
+        return (
+            f". Your disconnected sessions hold {format_size(sum(held.values()))}; "
+            f"free it with `tensorwire sessions close {' '.join(largest)}`"
+        )
+
+    def report(self, session: Session, failures: Sequence[Failure]) -> None:
+        self.counters.errors.update(failure.code for failure in failures)
+        more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
+        log.warning("session %s: %r%s", session.id, failures[0].message, more)
+
+    def check_fatal(self, error: BaseException) -> None:
+        for backend in self.planner.backends.values():
+            if self.fatal is None and backend.is_fatal(error):
+                self.fatal = f"{backend.place} is unusable until the server restarts: {error}"
+                log.critical("%r", self.fatal)
+
+    def total_ops(self) -> int:
+        return self.counters.ops + sum(session.executor.ops for session in self.sessions_of(None))
+
+    def close(self) -> None:
+        for session in self.sessions_of(None):
+            self.close_session(session, "the server stopped")
+        for backend in self.planner.backends.values():
+            backend.close()
+
+    def _keep_house(self) -> None:
+        tick = min(self.lease / 10, 0.25)
+        quiet, last_activity = 0.0, (0, 0)
+        while True:
+            time.sleep(tick)
+            try:
+                # Time is counted in ticks, so that a stall of this process does not end every lease at once.
+                for session in self.sessions_of(None):
+                    session.idle += tick
+                    if session.idle > self.lease and (session.mode == "batches" or not session.busy):
+                        self.close_session(session, "its lease ran out")
+                activity = self.total_ops(), sum(pool.used for pool in self.pools.values())
+                quiet, last_activity = quiet + tick if activity == last_activity else 0.0, activity
+                if quiet <= TRIM_AFTER_SECONDS < quiet + tick:
+                    for backend in self.planner.backends.values():
+                        backend.trim()
+                for chore in self.chores:
+                    chore()
+            except Exception as error:
+                self.check_fatal(error)
+                log.exception("housekeeping failed")

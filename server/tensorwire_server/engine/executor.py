@@ -1,0 +1,173 @@
+"""Runs one plan on cells. Eager instructions, programs and REST requests all come through here."""
+
+import logging
+import time
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tensorwire_server.backends.base import Backend
+from tensorwire_server.engine.memory import Account, Arriving, Cell, Shared, Stored
+from tensorwire_server.engine.plans import Plan
+from tensorwire_shared import errors, wire
+from tensorwire_shared.limits import format_size
+from tensorwire_shared.specs import Spec
+
+if TYPE_CHECKING:
+    from tensorwire_server.engine.engine import Engine
+    from tensorwire_server.engine.users import User
+
+log = logging.getLogger("tensorwire")
+OPS_PER_TURN = 256
+MAX_PROFILE_EVENTS = 200_000
+
+_TRANSLATIONS: tuple[tuple[type[Exception], type[errors.TensorwireError]], ...] = (
+    (MemoryError, errors.OutOfMemoryError),
+    (np.linalg.LinAlgError, errors.LinAlgError),
+    (OverflowError, errors.OutOfRangeError),
+    (IndexError, errors.InvalidIndexError),
+    (TypeError, errors.InvalidTypeError),
+    (ValueError, errors.InvalidArgumentError),
+    (Exception, errors.KernelError),
+)
+
+
+class Failure(NamedTuple):
+    """Why a value does not exist. `origin` is the id of the op's result where it began."""
+
+    origin: int | None
+    code: str
+    message: str
+
+
+class Executor:
+    def __init__(self, engine: "Engine", user: "User") -> None:
+        self.engine, self.user, self.accounts = engine, user, user.accounts
+        self.cancelled = -1  # every op whose result's id is at most this
+        self.running = 0  # the id of the current op's result
+        self.ops = 0
+        self.events: list[tuple[str, Backend, float, Any, Any]] | None = None  # while profiling
+        self._copies: list[Future[Any]] = []
+        self._has_turn = False
+        self._budget = OPS_PER_TURN
+
+    def execute(self, plan: Plan, cells: list[Cell], spare: frozenset[int] = frozenset()) -> list[Cell]:
+        """`spare` holds the positions of the operands that nobody will read again."""
+        if plan.control is not None:
+            return plan.control(self, cells)  # type: ignore[no-any-return]
+        if not plan.brief:
+            self.give_up_turn()
+        self.ops += 1
+        try:
+            if self.events is None or len(self.events) >= MAX_PROFILE_EVENTS:
+                return self._execute(plan, cells, spare)
+            clock, start = time.perf_counter(), plan.backend.mark()
+            results = self._execute(plan, cells, spare)
+            self.events.append((plan.name, plan.backend, clock, start, plan.backend.mark()))
+            return results
+        except Exception as error:
+            raise self.translate(error, plan.name) from None
+
+    def _execute(self, plan: Plan, cells: list[Cell], spare: frozenset[int]) -> list[Cell]:
+        arrays, outputs = [cell.data for cell in cells], plan.outputs
+        if outputs[0].weak:
+            return [Cell(plan.fn(*arrays), outputs[0])]
+        account = self.accounts[plan.backend.place]
+        donors = _donors(plan, cells, spare) if plan.donors else [None] * len(outputs)
+        needed = plan.workspace + sum([spec.nbytes for spec, donor in zip(outputs, donors) if donor is None])
+        if plan.view is not None and plan.view(arrays[0]):
+            needed = 0
+        self.reserve(account, needed, outputs[0])
+        try:
+            if plan.into is not None:
+                results = plan.into(arrays, [donor and donor.data for donor in donors])
+            else:
+                results = plan.fn(*arrays) if len(outputs) > 1 else (plan.fn(*arrays),)
+            if plan.view is not None and plan.backend.shares(results[0], arrays[0]):
+                return [Shared(results[0], outputs[0], cells[0])]
+            stored: list[Cell] = []
+            for data, spec, donor in zip(results, outputs, donors):
+                spec = spec if spec.known else spec.shaped(data.shape)
+                needed -= spec.nbytes
+                if donor is not None:
+                    needed, donor.nbytes = needed + donor.nbytes, 0
+                if isinstance(data, Future):
+                    self._copies = [*(copy for copy in self._copies if not copy.done()), data]
+                    stored.append(Arriving(data, spec, account, cells[0].share()))
+                else:
+                    stored.append(Stored(data, spec, account, spec.nbytes))
+            return stored
+        finally:
+            account.charge(-needed)
+
+    def store(self, spec: Spec, source: bytes | wire.Fill) -> Cell:
+        """A cell for data from the host."""
+        backend = self.engine.planner.backend(spec.place)
+        account = self.accounts[backend.place]
+        self.reserve(account, spec.nbytes, spec)
+        cell = Stored(None, spec, account, spec.nbytes)
+        cell.data = backend.from_bytes(spec, source) if isinstance(source, bytes) else backend.receive(spec, source)
+        return cell
+
+    def reserve(self, account: Account, nbytes: int, purpose: object) -> None:
+        if account.reserve(nbytes):
+            return
+        tightest = account if account.free < account.pool.free else account.pool
+        whose = "your" if tightest is account else "the place's"
+        raise errors.OutOfMemoryError(
+            f"out of memory on {account.place}: {format_size(nbytes)} asked for {purpose}, and "
+            f"{format_size(max(0, tightest.free))} of {whose} {format_size(tightest.limit)} is free"
+            + self.engine.disconnected_advice(self.user, account.place)
+        )
+
+    def translate(self, error: Exception, name: str) -> errors.TensorwireError:
+        """The error to report for whatever a back end raised."""
+        self.engine.check_fatal(error)
+        if isinstance(error, errors.TensorwireError):
+            return error if str(error).startswith(name) else type(error)(f"{name}: {error}")
+        kind = next(ours for theirs, ours in _TRANSLATIONS if isinstance(error, theirs))
+        return kind(f"{name}: {str(error) or type(error).__name__}")
+
+    def synchronize(self) -> None:
+        self.give_up_turn()
+        while self._copies:
+            self._copies.pop().result()
+        for backend in self.engine.planner.backends.values():
+            backend.synchronize()
+
+    def check_cancelled(self) -> None:
+        if self.running <= self.cancelled:
+            raise errors.CancelledError("cancelled")
+
+    def pace(self, ops: int = 1) -> None:
+        """Call between the ops of a long run: stops if it was cancelled, and lets others have their turn."""
+        self.check_cancelled()
+        self._budget -= ops
+        if self._budget <= 0:
+            self.next_turn()
+
+    def next_turn(self) -> None:
+        self.give_up_turn()
+        self.engine.turns.take()
+        self._has_turn, self._budget = True, OPS_PER_TURN
+
+    def give_up_turn(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self.engine.turns.give_up()
+
+
+def _donors(plan: Plan, cells: list[Cell], spare: frozenset[int]) -> list[Any]:
+    """For each output, the operand whose storage it takes, or None."""
+    chosen: list[Cell | None] = []
+    for candidates in plan.donors:
+        for position in candidates:
+            cell = cells[position]
+            free = position in spare and isinstance(cell, Stored) and not cell.shares and cell not in chosen
+            if free and cell.data.flags.c_contiguous and cells.count(cell) == 1:
+                chosen.append(cell)
+                break
+        else:
+            chosen.append(None)
+    return chosen

@@ -1,0 +1,214 @@
+"""Runs a session's instructions in order, on its table of cells. docs/protocol.md lists them.
+
+An op that fails leaves a `Failure` under each of its results' ids, and so does every op that reads one. An op
+that replaces a value leaves the old value instead.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tensorwire_server.engine import controls
+from tensorwire_server.engine.executor import OPS_PER_TURN, Executor, Failure
+from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
+from tensorwire_server.engine.plans import Plan
+from tensorwire_shared import wire
+from tensorwire_shared.calls import Call
+from tensorwire_shared.errors import CancelledError, LimitError, NotFoundError, ProtocolError, brief
+from tensorwire_shared.limits import KIB, MAX_TENSORS
+from tensorwire_shared.specs import Spec
+
+_MAX_PLANS = 4096
+_LONG_BATCH = 64
+_new = object.__new__
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a batch has to tell the client."""
+
+    failures: list[Failure] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)  # (Failure, None) or (None, value), one for each query
+    downloads: list[Cell] = field(default_factory=list)  # their data follows the header
+    inline_bytes: int = 0
+    last_ticket: int = -1
+
+
+class Op(NamedTuple):
+    call: bytes
+    outputs: tuple[int, ...]
+    operands: tuple[Any, ...]
+    replaces: tuple[int, ...] = ()  # the old values of the last outputs
+
+
+class Inherited(Exception):
+    """An operand had failed."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def parse_op(instruction: Any) -> Op | None:
+    """The op that an instruction stands for, or None if it is of another kind."""
+    replaces: tuple[Any, ...] = ()
+    if type(instruction) is not tuple or len(instruction) < 2:
+        return None
+    if instruction[0] == "write" and len(instruction) > 3:
+        replaces, instruction = _as_tuple(instruction[1]), instruction[2:]
+    if type(instruction[0]) is not bytes:
+        return None
+    outputs = _as_tuple(instruction[1])
+    if len(replaces) > len(outputs) or not outputs or not all(type(n) is int for n in outputs + replaces):
+        return None
+    return Op(instruction[0], outputs, instruction[2:], replaces)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
+def releases_after(instructions: Sequence[Any], position: int) -> set[int]:
+    released = set()
+    for index in range(position + 1, len(instructions)):
+        if type(instructions[index]) is not int:
+            break
+        released.add(instructions[index])
+    return released
+
+
+class Interpreter:
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.cells: dict[int, Cell] = {}
+        self.outcome = Outcome()
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._quick: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def run(self, instructions: Sequence[Any]) -> Outcome:
+        executor, cells = self.executor, self.cells
+        quick = self._quick if executor.events is None and len(cells) < MAX_TENSORS else {}
+        steps = enumerate(instructions)
+        done, next_turn = 0, 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
+        try:
+            for position, instruction in steps:
+                if type(instruction) is int:
+                    cells.pop(instruction, None)
+                    continue
+                # The hot path: a small op of one or two operands that has been seen before. Anything unusual,
+                # errors included, falls through and is done again the careful way.
+                try:
+                    if len(instruction) == 4:
+                        call, out, first, second = instruction
+                        a = cells[first] if type(first) is int else number_cell(first)
+                        b = cells[second] if type(second) is int else number_cell(second)
+                        found = quick.get((call, a.spec, b.spec))
+                    elif len(instruction) == 3 and type(instruction[0]) is bytes:
+                        call, out, first = instruction
+                        a, b = cells[first], None
+                        found = quick.get((call, a.spec))
+                    else:
+                        found = None
+                    if found is not None and type(out) is int and out > executor.cancelled:
+                        fn, spec, nbytes, account, pool = found
+                        if nbytes <= account.free and nbytes <= pool.free:
+                            if done == next_turn:
+                                next_turn += OPS_PER_TURN
+                                executor.next_turn()
+                            data = fn(a.data) if b is None else fn(a.data, b.data)
+                            account.free -= nbytes
+                            pool.free -= nbytes
+                            cells[out] = Stored(data, spec, account, nbytes)
+                            done += 1
+                            continue
+                except Exception:
+                    pass
+                a = b = data = None  # type: ignore[assignment]  # or they would keep released storage alive
+                self._step(instructions, position, steps)
+        finally:
+            executor.ops += done
+            executor.give_up_turn()
+        outcome, self.outcome = self.outcome, Outcome()
+        return outcome
+
+    def _step(self, instructions: Sequence[Any], position: int, steps: Iterator[Any]) -> None:
+        op = parse_op(instructions[position])
+        if op is None:
+            controls.run(self, instructions[position])
+            return
+        executor = self.executor
+        executor.running = op.outputs[0]
+        try:
+            executor.pace()
+            self.check_room()
+            operands = [self.operand(operand) for operand in op.operands]
+            if operands and operands[0].spec is NOT_A_TENSOR:
+                results = controls.run_program(self, op.call, operands)
+            else:
+                plan = self.plan(op.call, tuple([cell.spec for cell in operands]))
+                released = releases_after(instructions, position) if plan.donors else ()
+                spare = frozenset(n for n, operand in enumerate(op.operands) if operand in released)
+                if len(plan.outputs) != len(op.outputs):
+                    raise ProtocolError(f"{plan.name} has {len(plan.outputs)} results, not {len(op.outputs)}")
+                results = executor.execute(plan, operands, spare)
+            if len(results) != len(op.outputs):
+                raise ProtocolError(f"the program has {len(results)} results, not {len(op.outputs)}")
+            self.cells.update(zip(op.outputs, results))
+        except Exception as error:
+            self.fail(error, op.outputs)
+            released = releases_after(instructions, position)
+            for out, old in zip(op.outputs[::-1], op.replaces[::-1]):
+                if old in self.cells:
+                    self.cells[out] = self.cells.pop(old) if old in released else self.cells[old].share()
+
+    def operand(self, operand: Any) -> Cell:
+        return self.cell(operand) if type(operand) is int else number_cell(operand)
+
+    def cell(self, id: Any) -> Cell:
+        cell = self.cells.get(id) if type(id) is int else None
+        if cell is None:
+            raise NotFoundError(f"there is no tensor with the id {brief(id)}")
+        if type(cell) is Cell:
+            raise Inherited(cell.data)
+        return cell
+
+    def tensor(self, id: Any) -> Cell:
+        cell = self.cell(id)
+        if cell.spec is NOT_A_TENSOR:
+            raise NotFoundError(f"the id {id} is not a tensor's")
+        return cell
+
+    def check_room(self, count: int = 1) -> None:
+        if len(self.cells) + count > MAX_TENSORS:
+            raise LimitError(f"a session may hold {MAX_TENSORS:,} tensors")
+
+    def plan(self, packed: bytes, specs: tuple[Spec, ...]) -> Plan:
+        key = (packed, *specs)
+        plan = self._plans.get(key)
+        if plan is None:
+            if NOT_A_TENSOR in specs:
+                raise NotFoundError("an operand's id is not a tensor's")
+            plan = self.executor.engine.planner.plan(Call.from_wire(wire.unpack(packed)), specs)
+            if plan.outputs[0].weak:
+                raise ProtocolError(f"{plan.name}: at least one operand must be a tensor")
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+                self._quick.clear()
+            if len(packed) + 8 * len(specs) <= 4 * KIB:
+                self._plans[key] = plan
+                if plan.quick:
+                    spec, account = plan.outputs[0], self.executor.accounts[plan.backend.place]
+                    self._quick[key] = plan.fn, spec, spec.nbytes, account, account.pool
+        return plan
+
+    def failure(self, error: Exception, origin: int | None) -> Failure:
+        if isinstance(error, Inherited):
+            return error.failure
+        translated = self.executor.translate(error, "")
+        return Failure(origin, translated.code, str(translated).removeprefix(": ")[:500])
+
+    def fail(self, error: Exception, outputs: Sequence[int]) -> None:
+        failure = self.failure(error, outputs[0] if outputs else None)
+        if not isinstance(error, Inherited | CancelledError):
+            self.outcome.failures.append(failure)
+        self.cells.update(zip(outputs, itertools.repeat(Cell(failure, NOT_A_TENSOR))))

@@ -1,0 +1,76 @@
+"""A plan: everything about running a call that depends only on its operands' specs. Plans are cached."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorwire_server.backends.base import Array, Backend, Fused, Kernel
+from tensorwire_server.backends.cpu import CpuBackend
+from tensorwire_server.backends.lowering import lower
+from tensorwire_shared.calls import Call
+from tensorwire_shared.errors import UnsupportedError
+from tensorwire_shared.places import CPU, Place, missing_place
+from tensorwire_shared.specs import Spec
+
+_HOST = CpuBackend(CPU)  # for arithmetic on bare numbers
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    name: str
+    outputs: tuple[Spec, ...]
+    backend: Backend = _HOST
+    kernel: Kernel | None = None
+    fn: Callable[..., Any] = None  # type: ignore[assignment]
+    into: Fused | None = None  # `fn`, given arrays to overwrite
+    donors: Sequence[Sequence[int]] = ()  # for each output, the operands whose storage it could take
+    workspace: int = 0
+    view: Callable[[Array], bool] | None = None
+    brief: bool = False  # over in microseconds
+    quick: bool = False  # brief, and gives one new array
+    group: Hashable = None
+    control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
+
+
+class Planner:
+    def __init__(self, backends: Mapping[Place, Backend], gpu_problem: str | None, optimise: bool) -> None:
+        self.backends, self.gpu_problem, self.optimise = backends, gpu_problem, optimise
+        self.default_place = next(iter(backends))
+
+    def backend(self, place: Place | None) -> Backend:
+        place = place or self.default_place
+        if place not in self.backends:
+            raise missing_place(place, self.backends, self.gpu_problem)
+        return self.backends[place]
+
+    def plan(self, call: Call, inputs: tuple[Spec, ...]) -> Plan:
+        call = call.at(self.default_place)
+        outputs = call.infer(inputs)
+        if call.name in ("cond", "while_loop"):
+            from tensorwire_server.engine.programs import control_flow
+
+            return Plan(call.name, outputs, brief=True, control=control_flow(self, call, inputs, outputs))
+        out = outputs[0]
+        backend = _HOST if out.weak else self.backend(out.place)
+        if call.name == "copy_to" and inputs[0].place != out.place:
+            return self._transfer(self.backend(inputs[0].place), backend, out, call.attrs["blocking"])
+        if not backend.supports(call.name):
+            raise UnsupportedError(f'{call.name} does not run on {out.place}; move its inputs with copy_to("cpu")')
+        kernel = lower(backend, call, inputs, outputs)
+        plan = Plan(
+            call.name, outputs, backend, kernel, backend.launch(kernel.fn), workspace=kernel.workspace, view=kernel.view
+        )
+        touched = max(kernel.workspace, *(spec.nbytes for spec in inputs + outputs))
+        plan.brief = backend.quick_bytes >= (0 if kernel.view and call.name != "reshape" else touched)
+        plan.quick = plan.brief and len(outputs) == 1 and not (kernel.view or call.op.dynamic or out.weak)
+        if self.optimise and kernel.mutate:
+            mutate = backend.launch(kernel.mutate)
+            plan.donors = [[0]]
+            plan.into = lambda arrays, outs: [plan.fn(*arrays) if outs[0] is None else mutate(*arrays)]
+        elif self.optimise and not plan.quick:
+            plan.group = backend.group(kernel)
+        return plan
+
+    def _transfer(self, source: Backend, target: Backend, spec: Spec, blocking: bool) -> Plan:
+        driver = target if target.drives_copies else source
+        return Plan("copy_to", (spec,), target, fn=lambda data: driver.copy(source, target, data, spec, blocking))

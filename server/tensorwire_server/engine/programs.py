@@ -1,0 +1,144 @@
+"""Programs on the server: bound once for each place and set of input specs, then run on the one executor."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorwire_server.engine.executor import Executor
+from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
+from tensorwire_server.engine.optimiser import Node, schedule
+from tensorwire_server.engine.plans import Plan, Planner
+from tensorwire_shared import wire
+from tensorwire_shared.binding import Bound, bind_run
+from tensorwire_shared.blocks import Block
+from tensorwire_shared.calls import Call
+from tensorwire_shared.errors import LimitError, ProtocolError
+from tensorwire_shared.limits import MAX_PROGRAM_BYTES, format_size
+from tensorwire_shared.ops.control import bind_cond, bind_while
+from tensorwire_shared.places import CPU
+from tensorwire_shared.specs import WEAK, Spec
+
+_MAX_BINDINGS = 16
+_HELD_PER_BYTE = 64  # what a byte of a program takes once it is decoded and bound
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    plan: Plan
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    spare: frozenset[int]  # positions of the inputs that are read here for the last time
+    dead: tuple[int, ...]  # variables to free afterwards
+    weight: int
+
+
+class Executable:
+    def __init__(self, planner: Planner, bound: Bound) -> None:
+        nodes, self._constants, self._results = schedule(planner, bound)
+        self._params = bound.params
+        self._steps = _with_lifetimes(nodes, self._results)
+
+    def run(self, executor: Executor, inputs: list[Cell]) -> list[Cell]:
+        """Takes over `inputs`, and may overwrite them: pass a share of what must last."""
+        values = dict(zip(self._params, inputs))
+        values.update(self._constants)
+        inputs.clear()
+        for step in self._steps:
+            executor.pace(step.weight)
+            values.update(zip(step.outputs, executor.execute(step.plan, [values[n] for n in step.inputs], step.spare)))
+            for variable in step.dead:
+                del values[variable]
+        results, seen = [], set()
+        for variable in self._results:
+            results.append(values[variable].share() if variable in seen else values[variable])
+            seen.add(variable)
+        return results
+
+
+def _with_lifetimes(nodes: Sequence[Node], results: Sequence[int]) -> list[_Step]:
+    live, steps = set(results), []
+    for node in reversed(nodes):
+        dead = {*node.inputs, *node.outputs} - live
+        spare = frozenset(position for position, variable in enumerate(node.inputs) if variable in dead)
+        steps.append(_Step(node.plan, node.inputs, node.outputs, spare, tuple(dead), node.weight))
+        live.update(node.inputs)
+    return steps[::-1]
+
+
+def _shares(cells: Sequence[Cell]) -> list[Cell]:
+    return [cell.share() for cell in cells]
+
+
+def _is_true(executor: Executor, cell: Cell) -> bool:
+    if cell.spec.weak:
+        return bool(cell.data)
+    backend = executor.engine.planner.backend(cell.spec.place)
+    if backend.quick_bytes < 0:
+        executor.give_up_turn()  # reading it waits for the device
+    return bool(cell.data)
+
+
+def control_flow(
+    planner: Planner, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]
+) -> Callable[..., list[Cell]]:
+    leading, attrs = call.arguments(inputs)
+    first, second = (
+        Executable(planner, b) for b in (bind_cond if call.name == "cond" else bind_while)(*leading, **attrs)
+    )
+
+    def declared(cells: list[Cell]) -> list[Cell]:
+        return [cell if cell.spec is spec else Shared(cell.data, spec, cell) for cell, spec in zip(cells, outputs)]
+
+    def cond(executor: Executor, cells: list[Cell]) -> list[Cell]:
+        return declared((first if _is_true(executor, cells[0]) else second).run(executor, _shares(cells[1:])))
+
+    def while_loop(executor: Executor, cells: list[Cell]) -> list[Cell]:
+        carried, captures, iteration = _shares(cells[: len(leading)]), _shares(cells[len(leading) :]), 0
+        while True:
+            executor.pace()
+            counter = Cell(iteration, WEAK[int])
+            if not _is_true(executor, first.run(executor, [counter, *_shares(carried), *captures])[0]):
+                return declared(carried)
+            carried = [counter, *carried, *captures]
+            carried, iteration = second.run(executor, carried), iteration + 1
+
+    return cond if call.name == "cond" else while_loop
+
+
+class Defined:
+    """A program as it was sent, and its most recent bindings."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self._bindings: dict[tuple[Any, ...], Executable] = {}
+        self._lock = threading.Lock()  # a named program serves many requests at once
+
+    def run(self, executor: Executor, packed: bytes, inputs: list[Cell]) -> list[Cell]:
+        key = (packed, *[cell.spec for cell in inputs])
+        executable = self._bindings.get(key)
+        if executable is None:
+            executor.give_up_turn()
+            call = Call.from_wire(wire.unpack(packed))
+            if call.name != "run":
+                raise ProtocolError(f"{call.name} takes tensors, not a program")
+            executable = Executable(executor.engine.planner, bind_run(self.block, call, key[1:]))
+            with self._lock:
+                if len(self._bindings) >= _MAX_BINDINGS:
+                    del self._bindings[next(iter(self._bindings))]
+                self._bindings[key] = executable
+        return executable.run(executor, _shares(inputs))
+
+
+def define(executor: Executor, packed: Any) -> Cell:
+    """A cell that holds a program, charged to the user's host memory."""
+    if type(packed) is not bytes:
+        raise ProtocolError("a program is a block, packed in a bin")
+    if len(packed) > MAX_PROGRAM_BYTES:
+        raise LimitError(f"a program's instructions may take {format_size(MAX_PROGRAM_BYTES)}")
+    executor.give_up_turn()
+    nbytes = len(packed) * _HELD_PER_BYTE
+    executor.reserve(executor.accounts[CPU], nbytes, "a program")
+    cell = Stored(None, NOT_A_TENSOR, executor.accounts[CPU], nbytes)
+    cell.data = Defined(Block.from_wire(wire.unpack(packed)))
+    return cell

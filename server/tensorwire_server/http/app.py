@@ -1,0 +1,82 @@
+"""The application: routers, error replies and the OpenAPI document."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio.to_thread
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.http import about, codec, models, sessions, tensors
+from tensorwire_server.http.guard import PUBLIC_PATHS, Authenticator, Guard
+from tensorwire_shared import __version__
+from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, TensorwireError, brief
+from tensorwire_shared.limits import MAX_CONNECTIONS
+from tensorwire_shared.wire import MSGPACK
+
+_DESCRIPTION = "Tensors live, and kernels run, on this server. Bodies are JSON or msgpack, by Content-Type and Accept."
+
+
+@contextlib.asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    # Each running request has a thread, or a few long kernels would hold up everyone.
+    anyio.to_thread.current_default_thread_limiter().total_tokens = MAX_CONNECTIONS
+    yield
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        kind = NotFoundError if error.status_code == 404 else InvalidArgumentError
+        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}; see /docs"
+        response = codec.error_response(kind(message), request.headers, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        error = codec.invalid(error.errors())
+    assert isinstance(error, TensorwireError)
+    return codec.error_response(error, request.headers)
+
+
+def create_app(engine: Engine, authenticate: Authenticator | None) -> FastAPI:
+    app = FastAPI(
+        title="Tensorwire",
+        version=__version__,
+        lifespan=_lifespan,
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": models.Error, "description": "The request is at fault."}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.engine = engine
+    for module in tensors, sessions, about:
+        app.include_router(module.router)
+    for kind in TensorwireError, HTTPException, RequestValidationError:
+        app.add_exception_handler(kind, _on_error)
+    app.add_middleware(Guard, engine=engine, authenticate=authenticate)
+    app.openapi = lambda: _openapi(app, authenticate is not None)  # type: ignore[method-assign]
+    return app
+
+
+def _openapi(app: FastAPI, needs_token: bool) -> dict[str, Any]:
+    """FastAPI's document, plus what it cannot see: the bodies that routes decode themselves, msgpack, and the token."""
+    if app.openapi_schema is None:
+        document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
+        _, requests = models_json_schema(
+            [(model, "validation") for model in models.REQUEST_MODELS], ref_template="#/components/schemas/{model}"
+        )
+        document["components"]["schemas"].update(requests["$defs"])
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in document["paths"].items():
+            for operation in operations.values():
+                if needs_token and path not in PUBLIC_PATHS:
+                    operation["security"] = [{"token": []}]
+                for response in operation["responses"].values():
+                    if codec.JSON in response.get("content", {}):
+                        response["content"][MSGPACK] = response["content"][codec.JSON]
+        app.openapi_schema = document
+    return app.openapi_schema

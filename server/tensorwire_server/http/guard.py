@@ -1,0 +1,103 @@
+"""The one gate in front of every route: origin, host and token. A route is private unless it is listed here."""
+
+import contextlib
+import hmac
+import ipaddress
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tensorwire_server.engine.engine import Engine
+from tensorwire_server.engine.users import User
+from tensorwire_server.http.codec import error_response
+from tensorwire_shared.errors import AuthenticationError, ForbiddenError, ProtocolError, TensorwireError, brief
+from tensorwire_shared.wire import PROTOCOL_VERSION
+
+PUBLIC_PATHS = frozenset(("/", "/healthz", "/readyz", "/docs", "/openapi.json"))
+PUBLIC_PREFIX = "/static/"
+DEFAULT_USER = "default"
+
+Authenticator = Callable[[str], User | None]  # from a token
+
+
+def default_user(engine: Engine) -> User:
+    user = engine.user(DEFAULT_USER)
+    user.admin = True
+    return user
+
+
+def single_token(engine: Engine, token: str) -> Authenticator:
+    user = default_user(engine)
+    return lambda given: user if hmac.compare_digest(given.encode(), token.encode()) else None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
+
+
+def _address(text: str) -> tuple[str, int | None]:
+    try:
+        parts = urlsplit(text)
+        return parts.hostname or "", None if parts.port in (80, 443) else parts.port
+    except ValueError:
+        return "", None
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, engine: Engine, authenticate: Authenticator | None) -> None:
+        self._app, self._authenticate = app, authenticate
+        self._anyone = None if authenticate else default_user(engine)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        try:
+            self._check_browser(headers)
+            if scope["path"] not in PUBLIC_PATHS and not scope["path"].startswith(PUBLIC_PREFIX):
+                scope["state"]["user"] = self._user(headers)
+                _check_version(headers)
+        except TensorwireError as error:
+            await error_response(error, headers)(scope, receive, send)
+            return
+        with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as scope["state"]["cleanup"]:
+            await self._app(scope, receive, send)
+
+    def _check_browser(self, headers: Headers) -> None:
+        """Any web page can send requests to loopback, and DNS rebinding lets it read the answers."""
+        host = _address("//" + headers.get("host", "localhost"))
+        if self._anyone is not None and not is_loopback(host[0]):
+            raise ForbiddenError(f"a server without a token answers only to localhost, not {brief(headers['host'])}")
+        if "origin" in headers and (not host[0] or _address(headers["origin"]) != host):
+            raise ForbiddenError(f"requests from the origin {brief(headers['origin'])} are refused")
+
+    def _user(self, headers: Headers) -> User:
+        if self._authenticate is None:
+            assert self._anyone is not None
+            return self._anyone
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not token.strip():
+            raise AuthenticationError("this server needs a token: set TENSORWIRE_TOKEN, or send Authorization: Bearer")
+        user = self._authenticate(token.strip())
+        if user is None:
+            raise AuthenticationError("the token is wrong, or has been revoked")
+        return user
+
+
+def _check_version(headers: Headers) -> None:
+    check_protocol(headers.get("tensorwire-protocol", PROTOCOL_VERSION))
+
+
+def check_protocol(version: object) -> None:
+    if str(version) != str(PROTOCOL_VERSION):
+        raise ProtocolError(
+            f"the client speaks protocol version {brief(version)} and the server version {PROTOCOL_VERSION}; "
+            "upgrade the older one"
+        )

@@ -1,0 +1,228 @@
+"""The bodies of the HTTP API. They validate requests, and are its OpenAPI schemas."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    Tag,
+    WithJsonSchema,
+)
+
+from tensorwire_server.http.codec import JSON
+from tensorwire_shared import dtypes
+from tensorwire_shared.limits import MAX_RANK
+from tensorwire_shared.wire import MSGPACK
+
+DTypeName = Annotated[str, WithJsonSchema({"type": "string", "enum": list(dtypes.BY_NAME)})]
+PlaceName = Annotated[str, Field(examples=["cpu", "gpu:0"])]
+Sizes = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=MAX_RANK)]
+Data = Annotated[
+    Any,
+    WithJsonSchema({"anyOf": [{"type": "array", "items": {}}, {"type": ["number", "string", "boolean"]}]}),
+    Field(
+        description="In msgpack, the raw bytes: little-endian, in C order. In JSON, a flat or nested list, with "
+        '"NaN", "Infinity" and "-Infinity" as strings and a complex number as [real, imag].'
+    ),
+]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Tensor(Body):
+    """A tensor given inline. Without a dtype or shape, the data decides."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"dtype": "float32", "shape": [2, 2], "data": [1, 2, 3, 4]}]}
+    )
+    data: Data
+    dtype: DTypeName | None = None
+    shape: Sizes | None = None
+    place: PlaceName | None = None
+    layout: str = Field("NCHW", json_schema_extra={"enum": ["NCHW", "NHWC"]})
+
+
+class Reference(BaseModel):
+    """A value that the session holds. Other fields are ignored, so a reply can be sent back as it is."""
+
+    id: str
+
+
+def _shape_of(value: Any) -> str:
+    if isinstance(value, dict):
+        forms = {"id": "reference", "items": "tensor array", "rows": "selected rows"}
+        return next((form for key, form in forms.items() if key in value), "tensor")
+    return "list" if isinstance(value, list | tuple) else "number"
+
+
+_Inline = Annotated[Tensor, Tag("tensor")] | Annotated[list[Any], Tag("list")]
+_Dense = _Inline | Annotated[Reference, Tag("reference")]
+Part = Annotated[
+    _Dense,
+    Discriminator(_shape_of, custom_error_type="part", custom_error_message="expected a tensor, a list or an id"),
+]
+
+
+class TensorArray(Body):
+    """A list of tensors, which may differ in shape."""
+
+    items: list[Part]
+
+
+class SelectedRows(Body):
+    """A tensor of `height` rows that is zero but for those listed. Repeated rows add up."""
+
+    rows: Part
+    value: Part
+    height: Annotated[StrictInt, Field(ge=0, lt=1 << 63)]
+
+
+Input = Annotated[
+    _Dense
+    | Annotated[TensorArray, Tag("tensor array")]
+    | Annotated[SelectedRows, Tag("selected rows")]
+    | Annotated[StrictBool | StrictInt | StrictFloat | Literal["NaN", "Infinity", "-Infinity"], Tag("number")],
+    Discriminator(_shape_of),
+]
+
+
+class OpRequest(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"inputs": [{"dtype": "float32", "shape": [3], "data": [1, 2, 3]}, 10]}]}
+    )
+    inputs: list[Input] = []
+    attrs: dict[str, Any] = Field({}, description="As GET /v1/ops lists them.")
+    place: PlaceName | None = Field(None, description="Where inline inputs go and new tensors are made.")
+
+
+class CopyRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"place": "cpu", "blocking": True}]})
+    place: PlaceName
+    blocking: StrictBool = True
+
+
+class SessionRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"mode": "rest"}]})
+    mode: Literal["rest", "batches"] = "rest"
+    protocol: StrictInt | None = Field(None, description="The client's protocol version, to be checked.")
+    label: str = Field("", max_length=200, description="Shown in lists of sessions.")
+
+
+class CancelRequest(Body):
+    through: Annotated[StrictInt, Field(description="Cancel every op and query whose id is at most this.")]
+
+
+class RunRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"feed": {"x": [[1, 2, 3]]}, "fetch": ["y"]}]})
+    feed: dict[str, Input] = {}
+    fetch: list[str] | None = Field(None, description="Names of outputs; all of them by default.")
+    place: PlaceName | None = None
+
+
+class TensorReply(BaseModel):
+    id: str | None = Field(None, description="Present when the server keeps the tensor.")
+    dtype: DTypeName
+    shape: list[int]
+    place: PlaceName
+    layout: Literal["NCHW", "NHWC"]
+    data: Data = None
+
+
+class TensorArrayReply(BaseModel):
+    id: str | None = None
+    items: list[TensorReply]
+
+
+class SelectedRowsReply(BaseModel):
+    id: str | None = None
+    rows: TensorReply
+    value: TensorReply
+    height: int
+
+
+ValueReply = TensorReply | TensorArrayReply | SelectedRowsReply
+
+
+class OpReply(BaseModel):
+    outputs: list[ValueReply]
+
+
+class PlaceInfo(BaseModel):
+    place: PlaceName
+    description: str
+    memory_limit: int = Field(description="The bytes that this user may hold there.")
+    unsupported: list[str] = Field(description="The ops that do not run there.")
+
+
+class Info(BaseModel):
+    version: str
+    protocol: int
+    user: str
+    admin: bool
+    places: list[PlaceInfo] = Field(description="The first is the default.")
+    gpu_problem: str | None = Field(description="Why no GPU is among the places.")
+    lease: float = Field(description="Seconds without a request after which a session is closed.")
+    heartbeat: float = Field(description="Seconds that a client should leave between heartbeats.")
+    limits: dict[str, int]
+
+
+class SessionReply(Info):
+    id: str
+
+
+class HeartbeatReply(BaseModel):
+    busy: bool = Field(description="Whether the session is at work, rather than waiting on its connection.")
+    connected: bool = Field(description="False if its last connection has ended.")
+
+
+class AttributeSchema(BaseModel):
+    kind: str
+    required: bool
+    default: Any = None
+    choices: list[str]
+    variable: bool = Field(description="Whether a tensor may be given for it.")
+
+
+class OpSchema(BaseModel):
+    name: str
+    doc: str
+    min_inputs: int
+    max_inputs: int
+    attrs: dict[str, AttributeSchema]
+    places: list[PlaceName] = Field(description="The places that run it.")
+
+
+class OpList(BaseModel):
+    ops: list[OpSchema]
+
+
+class Probe(BaseModel):
+    status: str
+
+
+class ErrorDetail(BaseModel):
+    code: str = Field(examples=["invalid_argument"])
+    message: str = Field(examples=["matmul: inner sizes differ, (3, 4) and (5, 2)"])
+
+
+class Error(BaseModel):
+    error: ErrorDetail
+
+
+REQUEST_MODELS = (OpRequest, CopyRequest, SessionRequest, CancelRequest, RunRequest)
+BINARY = {"schema": {"type": "string", "format": "binary"}}
+
+
+def takes(*models: type[BaseModel], required: bool = True, also: str | None = None) -> dict[str, Any]:
+    """The OpenAPI description of a body that a route decodes itself."""
+    schemas = [{"$ref": f"#/components/schemas/{model.__name__}"} for model in models]
+    schema = {"schema": schemas[0] if len(schemas) == 1 else {"anyOf": schemas}}
+    content = {**({JSON: schema, MSGPACK: schema} if models else {}), **({also: BINARY} if also else {})}
+    return {"requestBody": {"required": required, "content": content}}

@@ -1,0 +1,105 @@
+"""Routes for sessions, and for the two transports that carry the SDK's batches."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.responses import StreamingResponse
+
+from tensorwire_server.http import codec, models
+from tensorwire_server.http.about import info_for
+from tensorwire_server.http.context import SessionId, engine_of, session_of, user_of
+from tensorwire_server.http.guard import check_protocol
+from tensorwire_server.http.pipe import Pipe
+from tensorwire_server.http.upgrade import UpgradeResponse
+from tensorwire_server.http.workspace import Workspace
+from tensorwire_shared import wire
+from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError
+from tensorwire_shared.limits import KIB, MIB
+
+router = APIRouter(prefix="/v1/sessions", tags=["sessions"])
+ConnectionNumber = Annotated[int, Query(ge=1, description="Higher than that of any earlier connection.")]
+Cancelled = Annotated[int, Query(description="As `through` in a cancel request.")]
+
+
+@router.post("", response_model=models.SessionReply, openapi_extra=models.takes(models.SessionRequest, required=False))
+async def open_session(request: Request) -> Response:
+    """Open a session. It holds tensors until it is closed, or gets no request for the length of the lease."""
+    wanted = codec.parse(request.headers, await codec.read_body(request, 4 * KIB), models.SessionRequest)
+    if wanted.protocol is not None:
+        check_protocol(wanted.protocol)
+    label = "".join(c if c.isprintable() else " " for c in wanted.label)
+    session = engine_of(request).open_session(user_of(request), wanted.mode, label)
+    if wanted.mode == "rest":
+        session.attachment = Workspace(session)
+    return codec.respond(request.headers, {"id": session.id, **info_for(request)})
+
+
+@router.delete("/{session}", status_code=204)
+async def close_session(request: Request, session: SessionId) -> None:
+    """Close a session and free its tensors. An admin may close anyone's."""
+    engine, user = engine_of(request), user_of(request)
+    engine.close_session(engine.session(user, session, or_admin=True), f"by {user.name!r}")
+
+
+@router.post("/{session}/heartbeat", response_model=models.HeartbeatReply)
+async def heartbeat(request: Request, session: SessionId) -> Response:
+    """Renew the lease, and learn whether a silent session is busy."""
+    found = session_of(request, session)
+    return codec.respond(request.headers, {"busy": found.busy, "connected": engine_of(request).is_connected(found)})
+
+
+@router.post("/{session}/cancel", status_code=204, openapi_extra=models.takes(models.CancelRequest))
+async def cancel(request: Request, session: SessionId) -> None:
+    """Cancel queued work. A kernel that is running finishes first."""
+    wanted = codec.parse(request.headers, await codec.read_body(request, KIB), models.CancelRequest)
+    session_of(request, session, "batches").cancel(wanted.through)
+
+
+@router.get("/{session}/stream", status_code=101, response_class=Response)
+async def stream(
+    request: Request, session: SessionId, connection: ConnectionNumber, cancelled: Cancelled = -1
+) -> Response:
+    """With `Upgrade: tensorwire`, turn this connection into a stream of batches and replies."""
+    found = session_of(request, session, "batches")
+    upgrading = "upgrade" in request.headers.get("connection", "").lower()
+    if not upgrading or request.headers.get("upgrade", "").lower() != wire.UPGRADE_TOKEN:
+        refusal = ProtocolError(
+            f"this route needs the header Upgrade: {wire.UPGRADE_TOKEN}, which a proxy may have removed"
+        )
+        return codec.error_response(refusal, request.headers, 426)
+    found.check_connection(connection)
+    found.cancel(cancelled)
+    return UpgradeResponse(lambda sock: found.attach(connection, sock))
+
+
+@router.post(
+    "/{session}/batches",
+    response_class=Response,
+    openapi_extra=models.takes(required=False, also=wire.MSGPACK),
+    responses={
+        200: {"content": {wire.MSGPACK: models.BINARY}},
+        204: {"description": "Accepted, with no replies asked for."},
+    },
+)
+async def batches(
+    request: Request,
+    session: SessionId,
+    connection: ConnectionNumber,
+    offset: Annotated[int, Query(ge=0, description="The bytes sent on this connection before this request.")] = 0,
+    until: Annotated[int, Query(ge=0, description="Return the replies up to that of this batch.")] = 0,
+    cancelled: Cancelled = -1,
+) -> Response:
+    """Carry the next bytes of a stream of batches, where a proxy allows no upgrade."""
+    found = session_of(request, session, "batches")
+    body = await codec.read_body(request, MIB)
+    found.cancel(cancelled)
+    pipe = found.attachment
+    if pipe is None or pipe.number != connection:
+        found.check_connection(connection)
+        pipe = found.attachment = Pipe(found, connection)
+    if not await pipe.has_room():
+        return codec.error_response(LimitError("the session is busy; send this again"), request.headers, 429)
+    if pipe.ended or offset != pipe.offset:
+        raise CancelledError(f"connection {connection} has ended, or is not at offset {offset}; open a new one")
+    pipe.write(body)
+    return StreamingResponse(pipe.replies(until), media_type=wire.MSGPACK) if until else Response(status_code=204)

@@ -1,0 +1,85 @@
+"""Tensor data as lists, for JSON."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorwire_shared import dtypes
+from tensorwire_shared.dtypes import DType
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, brief
+from tensorwire_shared.limits import MAX_RANK
+from tensorwire_shared.scalar import Scalar
+
+_WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf}
+
+
+def number(value: Any) -> Any:
+    """`value`, with the words for NaN and the infinities read as numbers."""
+    if isinstance(value, str) and (word := value.strip().lower()).lstrip("+-") in _WORDS:
+        return _WORDS[word.lstrip("+-")] * (-1 if word[0] == "-" else 1)
+    return value
+
+
+def _flatten(data: Any) -> tuple[list[Any], tuple[int, ...]]:
+    level, shape = [data], []
+    while level and isinstance(level[0], list | tuple):
+        size = len(level[0])
+        if len(shape) > MAX_RANK or not all(isinstance(row, list | tuple) and len(row) == size for row in level):
+            raise InvalidArgumentError(f"the data must be a regular list, nested at most {MAX_RANK} deep")
+        level = [item for row in level for item in row]
+        shape.append(size)
+    return level, tuple(shape)
+
+
+def from_list(data: Any, dtype: DType | None, shape: tuple[int, ...] | None) -> Any:
+    flat, nested = _flatten(data)
+    if not set(map(type, flat)) <= {int, float, bool}:
+        flat = list(map(number, flat))
+    types = set(map(type, flat))
+    if strange := types - {int, float, bool}:
+        raise InvalidTypeError(f"the data must be numbers, not {brief(next(x for x in flat if type(x) in strange))}")
+    if dtype is None:
+        dtype = dtypes.bool_ if types == {bool} else dtypes.int64 if types and float not in types else dtypes.float64
+    kind = dtypes.KIND[dtype]
+    if kind in "iu" and float in types:
+        for value in flat:
+            if type(value) is float and not value.is_integer():
+                raise InvalidArgumentError(f"{value} is not an integer, and the dtype is {dtype}")
+        flat = list(map(int, flat))
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(flat, dtypes.float64 if kind in "fc" else dtype)
+            if kind == "c" and nested[-1:] == (2,) and (shape is None or len(flat) == 2 * math.prod(shape)):
+                array, nested = array.view(dtypes.complex128), nested[:-1]
+            array = array.astype(dtype)
+    except OverflowError as error:
+        raise OutOfRangeError(f"the data does not fit {dtype}: {brief(str(error), 100)}") from None
+    if shape is not None and (array.size != math.prod(shape) or (len(nested) > 1 and array.size and nested != shape)):
+        raise InvalidArgumentError(f"the shape is {list(shape)}, but the data's is {list(nested)}")
+    return array.reshape(nested if shape is None else shape)
+
+
+def to_list(array: Any) -> Any:
+    kind = dtypes.KIND[array.dtype]
+    if kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    if kind not in "fc":
+        return array.tolist()
+    array = array.astype(np.float64)
+    if np.isfinite(array).all():
+        return array.tolist()
+    spelled = array.astype(object)
+    for word, where in ("NaN", np.isnan(array)), ("Infinity", array == math.inf), ("-Infinity", array == -math.inf):
+        spelled[where] = word
+    return spelled.tolist()
+
+
+def scalar(value: Any) -> Any:
+    """A Scalar attribute, given as a number, [real, imag] or {"value", "dtype"}."""
+    match value:
+        case {"value": inner, "dtype": dtype}:
+            return Scalar(scalar(inner), dtype)
+        case [real, imag]:
+            return complex(from_list([real, imag], dtypes.complex128, ()))
+    return number(value)

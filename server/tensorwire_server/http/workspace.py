@@ -1,0 +1,237 @@
+"""REST on top of the engine: turns each request into the instructions that a batch would carry.
+
+The server picks the ids, and each instruction runs at once, so that its error is the request's.
+"""
+
+import contextlib
+import io
+import itertools
+import secrets
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.engine.interpreter import Outcome
+from tensorwire_server.engine.memory import Cell
+from tensorwire_server.engine.session import Session
+from tensorwire_server.http import models, values
+from tensorwire_shared import dtypes, wire
+from tensorwire_shared.attributes import AttrKind, Var
+from tensorwire_shared.calls import Call
+from tensorwire_shared.dtypes import Number
+from tensorwire_shared.errors import (
+    InvalidArgumentError,
+    InvalidTypeError,
+    LimitError,
+    NotFoundError,
+    OutOfRangeError,
+    brief,
+    from_code,
+)
+from tensorwire_shared.limits import MAX_BODY_BYTES, MAX_JSON_ELEMENTS, format_size
+from tensorwire_shared.ops.registry import find
+from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.specs import WEAK, Spec, spec_of, to_literal
+from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY, check_rows, check_selected_rows
+
+NPY_MAGIC = b"\x93NUMPY"
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """A tensor, or the tensors that make up a structured value."""
+
+    ids: tuple[int, ...]
+    specs: tuple[Spec, ...]
+    kind: str = DENSE
+    height: int = 0
+
+    def parts(self) -> list["Held"]:
+        return [Held((id,), (spec,)) for id, spec in zip(self.ids, self.specs)]
+
+
+def joined(parts: Sequence[Held], kind: str, height: int = 0) -> Held:
+    if any(part.kind != DENSE for part in parts):
+        raise InvalidTypeError(f"the parts of a {kind} must be plain tensors")
+    return Held(tuple(part.ids[0] for part in parts), tuple(part.specs[0] for part in parts), kind, height)
+
+
+class Workspace:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._kept: dict[str, Held] = {}
+        self._ids = itertools.count()
+        self._temporary: set[int] = set()
+        self._lock = threading.Lock()
+        self._reply_size = 0
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        """Whatever a request makes and does not keep is freed at its end, even after an error."""
+        with self._lock:
+            self._reply_size = 0
+            try:
+                yield
+            finally:
+                temporary, self._temporary = self._temporary, set()
+                if not self.session.closed:
+                    self.session.run(list(temporary))
+
+    def new_id(self) -> int:
+        id = next(self._ids)
+        self._temporary.add(id)
+        return id
+
+    def run(self, instruction: tuple[Any, ...], given: Mapping[int, Cell] | None = None) -> Outcome:
+        outcome = self.session.run([instruction], given)
+        for failure in [*outcome.failures, *(failure for failure, _ in outcome.results if failure)]:
+            raise from_code(failure.code, failure.message)
+        return outcome
+
+    def keep(self, held: Held) -> str:
+        name = f"t{held.ids[0] if held.ids else self.new_id()}"
+        self._temporary.difference_update(held.ids)
+        self._kept[name] = held
+        return name
+
+    def find(self, name: str) -> Held:
+        if name not in self._kept:
+            raise NotFoundError(f"there is no tensor with the id {brief(name)} in this session")
+        return self._kept[name]
+
+    def free(self, name: str) -> None:
+        self._temporary.update(self.find(name).ids)
+        del self._kept[name]
+
+    def place(self, name: str | None) -> Place:
+        return self.session.engine.planner.backend(None if name is None else Place(name)).place
+
+    def put(self, spec: Spec, data: bytes) -> Held:
+        id = self.new_id()
+        self.run(("put", id, spec.wire, data))
+        return Held((id,), (spec,))
+
+    def put_npy(self, body: bytearray, place: Place) -> Held:
+        try:
+            array = np.lib.format.read_array(io.BytesIO(body), allow_pickle=False)
+        except Exception as error:
+            raise InvalidArgumentError(f"the body is not a usable .npy file: {error}") from None
+        spec = spec_of(array.shape, dtypes.as_dtype(array.dtype), place)
+        return self.put(spec, array.astype(spec.dtype, copy=False).tobytes())
+
+    def take(self, given: Any, place: Place, dtype: dtypes.DType | None = None) -> Held:
+        """Any input of the API as something held. `dtype` is for data that names none."""
+        if isinstance(given, models.Reference):
+            return self.find(given.id)
+        if isinstance(given, models.TensorArray):
+            return joined([self.take(item, place, dtype) for item in given.items], TENSOR_ARRAY)
+        if isinstance(given, models.SelectedRows):
+            rows, value = self.take(given.rows, place, dtypes.int64), self.take(given.value, place, dtype)
+            held = joined([rows, value], SELECTED_ROWS, given.height)
+            check_selected_rows(*held.specs)
+            check_rows(np.frombuffer(self.render(rows, "bytes")["data"], rows.specs[0].dtype), given.height)
+            return held
+        tensor = given if isinstance(given, models.Tensor) else models.Tensor(data=given)
+        dtype = dtype if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
+        shape, data = None if tensor.shape is None else tuple(tensor.shape), tensor.data
+        if not isinstance(data, bytes):
+            if shape is not None:
+                spec_of(shape, dtypes.complex128)
+            array = values.from_list(data, dtype, shape)
+            shape, dtype, data = array.shape, array.dtype, array.tobytes()
+        elif tensor.dtype is None or dtype is None or shape is None:
+            raise InvalidArgumentError("raw data needs a dtype and a shape")
+        return self.put(spec_of(shape, dtype, self.place(tensor.place or place), Layout(tensor.layout)), data)
+
+    def run_op(self, name: str, request: models.OpRequest) -> list[Held]:
+        op = find(name)
+        stored = [self.find(given.id) for given in request.inputs if isinstance(given, models.Reference)]
+        place = self.place(request.place or next((spec.place for held in stored for spec in held.specs), None))
+        operands: list[Held | Number] = []
+        for position, given in enumerate(request.inputs):
+            bare = values.number(given)
+            weak = isinstance(bare, int | float) and position >= op.tensors
+            if weak and op.elementwise and position == len(request.inputs) - 1:
+                weak = any(isinstance(operand, Held) for operand in operands)
+            operands.append(bare if weak else self.take(given, place))
+        if name.startswith("random_") and not operands:
+            operands.append(secrets.randbits(63))
+        attrs = dict(request.attrs)
+        for key, param in op.params.items():
+            given = attrs.get(key)
+            if param.variable and isinstance(given, dict) and ("id" in given or "data" in given):
+                model = models.Reference if "id" in given else models.Tensor
+                attrs[key] = Var(len(operands))
+                operands.append(self.take(model.model_validate(given), place))
+            elif param.kind in (AttrKind.SCALAR, AttrKind.FLOAT64):
+                attrs[key] = values.scalar(given)
+        if name in ("assign", "copy_to") and len(operands) == 1 and isinstance(operands[0], Held):
+            return [self.map(name, operands[0], attrs, place)]
+        return self.apply(name, operands, attrs, place)
+
+    def map(self, name: str, held: Held, attrs: dict[str, Any], place: Place) -> Held:
+        """Apply a copying op to each tensor of a value."""
+        return joined([self.apply(name, [part], attrs, place)[0] for part in held.parts()], held.kind, held.height)
+
+    def apply(
+        self, name: str, operands: Sequence[Held | Number], attrs: dict[str, Any], place: Place | None = None
+    ) -> list[Held]:
+        specs, inputs = [], []
+        for operand in operands:
+            if isinstance(operand, Held) and operand.kind != DENSE:
+                raise InvalidTypeError(f"{name} takes plain tensors, not a {operand.kind}")
+            if isinstance(operand, int) and not -(1 << 63) <= operand < 1 << 64:
+                raise OutOfRangeError(f"{brief(operand)} does not fit 64 bits")
+            specs.append(operand.specs[0] if isinstance(operand, Held) else WEAK[type(operand)])
+            inputs.append(operand.ids[0] if isinstance(operand, Held) else to_literal(operand))
+        call = Call(name, attrs).at(place)
+        return self.launch(call, inputs, len(call.infer(specs)))
+
+    def launch(
+        self, call: Call, inputs: Sequence[Any], count: int, given: Mapping[int, Cell] | None = None
+    ) -> list[Held]:
+        ids = tuple(self.new_id() for _ in range(count))
+        self.run((call.packed, ids, *inputs), given)
+        return [Held((id,), (self.session.interpreter.tensor(id).spec,)) for id in ids]
+
+    def pieces(self, held: Held) -> Iterator[memoryview]:
+        """A plain tensor's bytes. The iterator holds the tensor, and may outlive the request."""
+        outcome = self.run(("get", self.new_id(), held.ids[0]))
+        if not outcome.downloads:
+            return iter([memoryview(outcome.results[0][1][1])])
+
+        def download(cell: Cell) -> Iterator[memoryview]:
+            yield from self.session.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec)
+
+        return download(outcome.downloads[0])
+
+    def render(self, held: Held, data: str | None = None) -> dict[str, Any]:
+        """A value as a reply has it: with no data, or with its data as "bytes" or as a "list"."""
+        if held.kind == TENSOR_ARRAY:
+            return {"items": [self.render(part, data) for part in held.parts()]}
+        if held.kind == SELECTED_ROWS:
+            rows, value = (self.render(part, data) for part in held.parts())
+            return {"rows": rows, "value": value, "height": held.height}
+        spec = held.specs[0]
+        reply = dict(zip(("dtype", "shape", "place", "layout"), spec.wire))
+        if data is not None:
+            self._count_reply(spec, data)
+            raw = bytearray(spec.nbytes)
+            wire.filler(self.pieces(held))(memoryview(raw))
+            reply["data"] = raw if data == "bytes" else values.to_list(np.ndarray(spec.shape, spec.dtype, raw))
+        return reply
+
+    def render_kept(self, held: Held) -> dict[str, Any]:
+        return {"id": self.keep(held), **self.render(held)}
+
+    def _count_reply(self, spec: Spec, data: str) -> None:
+        # An empty tensor of shape (10**9, 0) is still that many lists.
+        self._reply_size += spec.nbytes if data == "bytes" else max(itertools.accumulate((1, *spec.shape), int.__mul__))
+        if self._reply_size > (MAX_BODY_BYTES if data == "bytes" else MAX_JSON_ELEMENTS):
+            raise LimitError(
+                f"a reply may hold {MAX_JSON_ELEMENTS:,} elements in JSON and {format_size(MAX_BODY_BYTES)} in "
+                "msgpack; keep the result in a session, and download it with Accept: application/x-npy"
+            )
