@@ -186,7 +186,12 @@ class Attribute:
 
     @classmethod
     def from_wire(cls, pair: Any, depth: int = 0) -> "Attribute":
-        if not isinstance(pair, tuple) or len(pair) != 2 or type(pair[0]) is not int or not 0 <= pair[0] < len(AttrKind):
+        if (
+            not isinstance(pair, tuple)
+            or len(pair) != 2
+            or type(pair[0]) is not int
+            or not 0 <= pair[0] < len(AttrKind)
+        ):
             raise ProtocolError(f"an attribute is [kind, value], not {brief(pair)}")
         kind, value = AttrKind(pair[0]), pair[1]
         element = ELEMENT_KIND.get(kind, kind)

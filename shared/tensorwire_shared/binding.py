@@ -84,7 +84,10 @@ def bind(
         if not op.call.op.any_place:
             inputs = tuple(moved(operand, where) if isinstance(operand, int) else operand for operand in inputs)
         add(op.call, inputs, op.outputs, where)
-    final = tuple(moved(var, to) if to else var for var, to in zip(results, itertools.chain(result_places, itertools.repeat(None))))
+    final = tuple(
+        moved(var, to) if to else var
+        for var, to in zip(results, itertools.chain(result_places, itertools.repeat(None)))
+    )
     return Bound(params, bound.ops, final, bound.specs)
 
 

@@ -15,7 +15,9 @@ class Place(str):
     def __new__(cls, name: object = "cpu") -> "Place":
         if type(name) is cls:
             return name
-        found = isinstance(name, str) and re.fullmatch(r"(cpu|gpu|cuda)(?::([0-9]{1,4}))?|cluster", name.strip().lower())
+        found = isinstance(name, str) and re.fullmatch(
+            r"(cpu|gpu|cuda)(?::([0-9]{1,4}))?|cluster", name.strip().lower()
+        )
         if not found:
             raise InvalidArgumentError(f"{brief(name)} is not a place; write cpu, cpu:N, gpu:N or cluster")
         index = int(found[2] or 0)

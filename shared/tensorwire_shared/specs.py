@@ -23,7 +23,20 @@ Literal: TypeAlias = tuple[Any, ...]  # a Python number as an operand: (value,) 
 
 
 class Spec:
-    __slots__ = ("shape", "dtype", "place", "layout", "weak", "ndim", "kind", "known", "size", "nbytes", "wire", "__weakref__")
+    __slots__ = (
+        "shape",
+        "dtype",
+        "place",
+        "layout",
+        "weak",
+        "ndim",
+        "kind",
+        "known",
+        "size",
+        "nbytes",
+        "wire",
+        "__weakref__",
+    )
 
     def __init__(self, shape: Shape, dtype: DType, place: Place | None, layout: Layout, weak: bool) -> None:
         if len(shape) > MAX_RANK:
@@ -86,7 +99,12 @@ def spec_of(shape: Shape, dtype: DType, place: Place | None = None, layout: Layo
 _WEAK_SAMPLES: dict[str, Number] = {"b": False, "i": 0, "f": 0.0, "c": 0j}
 WEAK: dict[type, Spec] = {
     kind: Spec((), dtype, None, Layout.NCHW, True)
-    for kind, dtype in {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}.items()
+    for kind, dtype in {
+        bool: dtypes.bool_,
+        int: dtypes.int64,
+        float: dtypes.float64,
+        complex: dtypes.complex128,
+    }.items()
 }
 WEAK_BY_KIND = {spec.kind: spec for spec in WEAK.values()}
 

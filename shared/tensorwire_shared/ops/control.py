@@ -30,7 +30,9 @@ def check_one_spec(first: Sequence[Spec], second: Sequence[Spec], what: str) -> 
             raise ProgramError(f"{what} must keep one shape and dtype, not {one.at(None)} and {other.at(None)}")
 
 
-def bind_cond(predicate: Spec, *, branches: Sequence[Any], captures: Sequence[Spec], place: Place | None) -> list["Bound"]:
+def bind_cond(
+    predicate: Spec, *, branches: Sequence[Any], captures: Sequence[Spec], place: Place | None
+) -> list["Bound"]:
     from tensorwire_shared.binding import bind
 
     check_predicate(predicate)

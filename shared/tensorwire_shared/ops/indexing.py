@@ -69,7 +69,14 @@ def selected(shape: Shape, index: Index, operands: Sequence[Spec]) -> Shape:
     return (*result[:at], *picked, *result[at:])
 
 
-@op("getitem", "x[index]. Further inputs are the index's operands.", {"index": _INDEX}, tensors=1, moves_data=True, keeps_layout=True)
+@op(
+    "getitem",
+    "x[index]. Further inputs are the index's operands.",
+    {"index": _INDEX},
+    tensors=1,
+    moves_data=True,
+    keeps_layout=True,
+)
 def _getitem(x: Spec, *operands: Spec, index: Index) -> Result:
     return selected(x.shape, index, operands), x.dtype
 
@@ -123,7 +130,12 @@ def _take(x: Spec, indices: Spec, *, axis: int) -> Result:
     return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype
 
 
-@op("take_along_axis", "For each lane along an axis, the elements at that lane's positions.", {"axis": AXIS}, moves_data=True)
+@op(
+    "take_along_axis",
+    "For each lane along an axis, the elements at that lane's positions.",
+    {"axis": AXIS},
+    moves_data=True,
+)
 def _take_along_axis(x: Spec, indices: Spec, *, axis: int) -> Result:
     _check_positions(indices)
     if indices.ndim != x.ndim:

@@ -34,7 +34,13 @@ def _assign(x: Spec) -> Result:
     return x.shape, x.dtype
 
 
-@op("copy_to", "A copy on another place.", {"place": PLACE, "blocking": Param(AttrKind.BOOL, True)}, any_place=True, **_COPY)
+@op(
+    "copy_to",
+    "A copy on another place.",
+    {"place": PLACE, "blocking": Param(AttrKind.BOOL, True)},
+    any_place=True,
+    **_COPY,
+)
 def _copy_to(x: Spec, *, place: Place | None, blocking: bool) -> Result:
     return x.shape, x.dtype
 

@@ -54,7 +54,13 @@ def _uniform(*key: Spec, shape: Shape, low: float, high: float, dtype: DType, **
 @op(
     "random_integers",
     "Integers spread evenly over [low, high). The inputs are integers: a seed and a counter.",
-    {"shape": SHAPE, "low": Param(AttrKind.SCALAR), "high": Param(AttrKind.SCALAR), "dtype": _INT_DTYPE, "place": PLACE},
+    {
+        "shape": SHAPE,
+        "low": Param(AttrKind.SCALAR),
+        "high": Param(AttrKind.SCALAR),
+        "dtype": _INT_DTYPE,
+        "place": PLACE,
+    },
     **_KEYED,
 )
 def _integers(*key: Spec, shape: Shape, low: Scalar, high: Scalar, dtype: DType, **attrs: Any) -> Result:

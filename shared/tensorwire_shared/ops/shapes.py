@@ -72,7 +72,9 @@ def known(shape: Shape, who: str) -> tuple[int, ...]:
 
 
 def promoted(*specs: Spec) -> dtypes.DType:
-    return dtypes.promote(*dict.fromkeys(spec.dtype for spec in specs if not spec.weak), *(s.promotes_as for s in specs if s.weak))
+    return dtypes.promote(
+        *dict.fromkeys(spec.dtype for spec in specs if not spec.weak), *(s.promotes_as for s in specs if s.weak)
+    )
 
 
 def check_kind(spec: Spec, kinds: str, what: str = "the input") -> None:

@@ -1,0 +1,51 @@
+"""Shape helpers for gradient rules. They work as well where a program leaves a size open."""
+
+from typing import Any
+
+from tensorwire.autograd.tape import Like
+from tensorwire.dispatch import apply, create
+from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
+from tensorwire_shared.ops.shapes import normal_axes
+
+
+def expand(g: Tensor, like: Like) -> Tensor:
+    if isinstance(like, Tensor) and like.size is None:
+        return apply("broadcast_like", g, like)
+    return g if g.shape == like.shape else apply("broadcast_to", g, shape=like.shape)
+
+
+def reshape_as(g: Tensor, like: Like) -> Tensor:
+    if isinstance(like, Tensor) and like.size is None:
+        return apply("reshape_like", g, like)
+    return g if g.shape == like.shape else apply("reshape", g, shape=like.shape)
+
+
+def filled(name: str, like: Like, dtype: Any = None) -> Tensor:
+    """The op "zeros" or "ones", in the shape of `like` and on its place."""
+    dtype = like.dtype if dtype is None else dtype
+    if None in like.shape:
+        return expand(create(name, like.place, shape=(), dtype=dtype), like)
+    return create(name, like.place, shape=like.shape, dtype=dtype)
+
+
+def unbroadcast(g: Tensor, like: Like) -> Tensor:
+    if isinstance(like, Tensor) and like.size is None:
+        return apply("sum_like", g, like)
+    extra = g.ndim - like.ndim
+    axes = tuple(n for n, size in enumerate(g.shape) if n < extra or (like.shape[n - extra] == 1 and size != 1))
+    return reshape_as(apply("sum", g, axis=axes) if axes else g, like)
+
+
+def restore_axes(g: Tensor, like: Like, axis: tuple[int, ...] | None, keepdims: bool) -> Tensor:
+    """A reduction's result, or its gradient, with the reduced axes back at size 1."""
+    if keepdims or not g.ndim:
+        return g
+    axes = normal_axes(axis, like.ndim)
+    return apply("getitem", g, index=tuple(None if n in axes else (None, None, None) for n in range(like.ndim)))
+
+
+def conjugate(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return apply("conj", x) if dtypes.KIND[x.dtype] == "c" else x
+    return x.conjugate()

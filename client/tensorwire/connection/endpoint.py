@@ -1,0 +1,107 @@
+"""A server's address and credentials, and plain requests to it."""
+
+import ipaddress
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from tensorwire_shared import wire
+from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, TensorwireError, from_code
+
+if TYPE_CHECKING:
+    import ssl
+
+    import httpx
+
+DEFAULT_PORT = 7470
+SILENCE_SECONDS = 5.0  # without a byte, after which a link is in doubt
+_RETRY_STATUSES = (409, 502, 503, 504)
+
+
+class LinkDown(Exception):
+    """The network failed, or a proxy could not reach the server. Trying again may help."""
+
+
+class Endpoint:
+    def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None = None) -> None:
+        text = str(url).strip()
+        try:
+            parts = urlsplit(text if "://" in text else f"//{text}")
+            scheme, host, port = parts.scheme or "http", parts.hostname, parts.port
+        except ValueError:
+            host = None
+        if not host or scheme not in ("http", "https") or parts.username or parts.query or " " in text:
+            # The text is not repeated, since what is wrong with it may be a token.
+            raise InvalidArgumentError("the URL must look like http://host:7470; give a token as token=")
+        self.host: str = host
+        self.secure = scheme == "https"
+        self.port = port or (443 if self.secure else 80 if parts.scheme else DEFAULT_PORT)
+        self.netloc = parts.netloc if port or parts.scheme else f"{parts.netloc.rstrip(':')}:{self.port}"
+        self.prefix = parts.path.rstrip("/")
+        self.url = f"{scheme}://{self.netloc}{self.prefix}"
+        self.ca_file = ca_file
+        self.token = token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidArgumentError("the token must be printable ASCII")
+        self.headers = {"Tensorwire-Protocol": str(wire.PROTOCOL_VERSION), "Content-Type": wire.MSGPACK}
+        if token:
+            self.headers["Authorization"] = f"Bearer {token}"
+
+    @cached_property
+    def is_local(self) -> bool:
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host == "localhost"
+        return address.is_loopback or address.is_unspecified
+
+    @property
+    def needs_proxy(self) -> bool:
+        from urllib.request import getproxies, proxy_bypass
+
+        schemes = {"https" if self.secure else "http", "all"}
+        return not self.is_local and not schemes.isdisjoint(getproxies()) and not proxy_bypass(self.host)
+
+    @cached_property
+    def tls(self) -> "ssl.SSLContext":
+        import ssl
+
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot load the certificates in {self.ca_file}: {error}") from None
+
+    @cached_property
+    def http(self) -> "httpx.Client":
+        import httpx  # on first use: it would double the time that importing Tensorwire takes
+
+        verify = self.tls if self.secure else False
+        return httpx.Client(headers=self.headers, verify=verify, trust_env=not self.is_local, timeout=SILENCE_SECONDS)
+
+    def request(self, method: str, path: str, body: Any = None, timeout: float = SILENCE_SECONDS) -> Any:
+        import httpx
+
+        try:
+            content = None if body is None else wire.pack(body)
+            response = self.http.request(method, self.url + path, content=content, timeout=timeout)
+        except httpx.HTTPError as error:
+            raise LinkDown(str(error) or type(error).__name__) from None
+        if not response.is_success:
+            raise self.refusal(response.status_code, response.content)
+        if response.content and "msgpack" not in response.headers.get("content-type", ""):
+            raise ProtocolError(f"{self.url} answers, but not as a Tensorwire server does")
+        return wire.unpack(response.content) if response.content else None
+
+    def refusal(self, status: int, body: bytes) -> TensorwireError | LinkDown:
+        error: TensorwireError
+        try:
+            detail = wire.unpack(body)["error"]
+            error = from_code(detail["code"], f"{self.url}: {detail['message']}")
+        except (TensorwireError, TypeError, KeyError):
+            error = ProtocolError(f"{self.url} answers with the status {status}, and not as a Tensorwire server does")
+        return LinkDown(str(error)) if status in _RETRY_STATUSES else error
+
+    def close(self) -> None:
+        if "http" in self.__dict__:
+            self.http.close()

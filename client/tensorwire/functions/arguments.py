@@ -1,0 +1,50 @@
+"""Arguments as people write them, in the one hashable form that attributes take."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidTypeError, ProgramError, brief
+
+Operand: TypeAlias = Any  # a Tensor, a Python number, or host data, which is uploaded
+Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+
+def integer(value: Any) -> int:
+    if value is None:
+        raise ProgramError("a size is needed as a number here, and it is None; write -1 in a reshape, or fix the size")
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InvalidTypeError(f"expected an integer, got {brief(value)}")
+
+
+def integers(values: Any) -> tuple[int, ...]:
+    """One integer or several, from Python, NumPy or a tensor."""
+    if isinstance(values, list | tuple | range):
+        return tuple(map(integer, values))
+    return tuple(map(integer, values.tolist())) if getattr(values, "ndim", 0) else (integer(values),)
+
+
+def optional_integer(value: Any) -> int | None:
+    return None if value is None else integer(value)
+
+
+def optional_integers(values: Any) -> tuple[int, ...] | None:
+    return None if values is None else integers(values)
+
+
+def optional_dtype(dtype: Any) -> dtypes.DType | None:
+    return None if dtype is None else dtypes.as_dtype(dtype)
+
+
+def tensor(x: Operand) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    from tensorwire.functions.creation import to_tensor
+
+    return to_tensor(x)

@@ -1,0 +1,263 @@
+"""Elementwise arithmetic, rounding and complex parts."""
+
+import builtins
+import math
+from typing import Any
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import conjugate
+from tensorwire.autograd.tape import gradient
+from tensorwire.dispatch import apply
+from tensorwire.functions.arguments import Operand, integer, tensor
+from tensorwire.tensor import Tensor
+from tensorwire.views import take_view
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError
+
+
+def add(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 + x2."""
+    return apply("add", x1, x2)
+
+
+gradient("add", lambda g: g, lambda g: g)
+
+
+def subtract(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 - x2."""
+    return apply("subtract", x1, x2)
+
+
+gradient("subtract", lambda g: g, lambda g: -g)
+
+
+def multiply(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 * x2."""
+    return apply("multiply", x1, x2)
+
+
+gradient("multiply", lambda g, y: g * conjugate(y), lambda g, x: g * conjugate(x))
+
+
+def divide(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 / x2."""
+    return apply("divide", x1, x2)
+
+
+gradient("divide", lambda g, y: g / conjugate(y), lambda g, y, out: -g * conjugate(out / y))
+
+
+def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 // x2."""
+    return apply("floor_divide", x1, x2)
+
+
+gradient("floor_divide", lambda g: tw.zeros_like(g), lambda g: tw.zeros_like(g))
+
+
+def remainder(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 % x2, which has the sign of x2."""
+    return apply("remainder", x1, x2)
+
+
+gradient("remainder", lambda g: g, lambda g, x, y: -g * floor_divide(x, y))
+
+
+def pow(x1: Operand, x2: Operand, /) -> Tensor:
+    """x1 ** x2."""
+    return apply("pow", x1, x2)
+
+
+gradient(
+    "pow",
+    lambda g, x, y: g * conjugate(_power_slope(x, y)),
+    lambda g, x, out: g * conjugate(out * _log_of_base(x, out)),
+)
+
+
+def negative(x: Operand, /) -> Tensor:
+    """-x."""
+    return apply("negative", x)
+
+
+gradient("negative", lambda g: -g)
+
+
+def positive(x: Operand, /) -> Tensor:
+    """+x, which is a copy."""
+    return apply("positive", x)
+
+
+gradient("positive", lambda g: g)
+
+
+def reciprocal(x: Operand, /) -> Tensor:
+    """1 / x."""
+    return apply("reciprocal", x)
+
+
+gradient("reciprocal", lambda g, out: -g * conjugate(out * out))
+
+
+def square(x: Operand, /) -> Tensor:
+    """x * x."""
+    return apply("square", x)
+
+
+gradient("square", lambda g, x: g * conjugate(2 * x))
+
+
+def abs(x: Operand, /) -> Tensor:
+    """The absolute value. Its gradient at 0 is 0."""
+    return apply("abs", x)
+
+
+gradient("abs", lambda g, x: g * sign(x))
+
+
+def sign(x: Operand, /) -> Tensor:
+    """x / abs(x), and 0 at 0."""
+    return apply("sign", x)
+
+
+gradient("sign", lambda g, x, out: _sign_gradient(g, x, out))
+
+
+def copysign(x1: Operand, x2: Operand, /) -> Tensor:
+    """The magnitude of x1 with the sign of x2."""
+    return apply("copysign", x1, x2)
+
+
+gradient("copysign", lambda g, x, out: g * sign(x * out), lambda g: tw.zeros_like(g))
+
+
+def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
+    """The next value of the dtype after x1, towards x2."""
+    return apply("nextafter", x1, x2)
+
+
+gradient("nextafter", lambda g: g, lambda g: tw.zeros_like(g))
+
+
+def maximum(x1: Operand, x2: Operand, /) -> Tensor:
+    """The larger of the two, or NaN if either is. A tie splits the gradient evenly."""
+    return apply("maximum", x1, x2)
+
+
+gradient("maximum", lambda g, x, y: _share(g, x, y), lambda g, x, y: _share(g, y, x))
+
+
+def minimum(x1: Operand, x2: Operand, /) -> Tensor:
+    """The smaller of the two, or NaN if either is. A tie splits the gradient evenly."""
+    return apply("minimum", x1, x2)
+
+
+gradient("minimum", lambda g, x, y: _share(g, y, x), lambda g, x, y: _share(g, x, y))
+
+
+def ceil(x: Operand, /) -> Tensor:
+    """The smallest integer that is not below x."""
+    return apply("ceil", x)
+
+
+gradient("ceil", lambda g, x_like: _step_gradient(g, x_like))
+
+
+def floor(x: Operand, /) -> Tensor:
+    """The largest integer that is not above x."""
+    return apply("floor", x)
+
+
+gradient("floor", lambda g, x_like: _step_gradient(g, x_like))
+
+
+def trunc(x: Operand, /) -> Tensor:
+    """The nearest integer towards zero."""
+    return apply("trunc", x)
+
+
+gradient("trunc", lambda g, x_like: _step_gradient(g, x_like))
+
+
+def conj(x: Operand, /) -> Tensor:
+    """The complex conjugate."""
+    return apply("conj", x)
+
+
+gradient("conj", lambda g: conjugate(g))
+
+
+def round(x: Operand, /, decimals: int = 0) -> Tensor:
+    """The nearest integer, or the nearest number with that many decimals. A tie goes to the even one."""
+    x = tensor(x)
+    if integer(decimals) == 0 or (decimals > 0 and dtypes.KIND[x.dtype] in "biu"):
+        return apply("round", x)
+    scale = 10.0 ** builtins.abs(decimals)
+    rounded = apply("round", x * scale) / scale if decimals > 0 else apply("round", x / scale) * scale
+    return rounded.astype(x.dtype, copy=False)
+
+
+gradient("round", lambda g, x_like: _step_gradient(g, x_like))
+
+
+def real(x: Operand, /) -> Tensor:
+    """The real part, as a view."""
+    return take_view("real", x)
+
+
+def imag(x: Operand, /) -> Tensor:
+    """The imaginary part, as a view. That of a real tensor is zeros."""
+    x = tensor(x)
+    return take_view("imag", x) if dtypes.KIND[x.dtype] == "c" else tw.zeros_like(x)
+
+
+gradient("real", lambda g: g)
+gradient("imag", lambda g: g * 1j)
+
+
+def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
+    """`x` limited to the range from `min` to `max`. At a bound, the gradient goes to `x`."""
+    x = tensor(x)
+    if min is None and max is None:
+        return x.copy()
+    if x.dtype == dtypes.bool_:
+        raise InvalidArgumentError("clip: a bool tensor cannot be clipped")
+    values = dtypes.INTEGER_RANGE.get(x.dtype)
+    lowest, highest = (values.start, values.stop - 1) if values else (-math.inf, math.inf)
+    bounds = lowest if min is None else min, highest if max is None else max
+    return apply("clip", x, *(builtins.min(builtins.max(b, lowest), highest) if type(b) is int else b for b in bounds))
+
+
+gradient(
+    "clip",
+    lambda g, x, y, z: tw.where((x >= y) & (x <= z), g, 0),
+    lambda g, x, y, z: tw.where((x < y) & (y <= z), g, 0),
+    lambda g, x, y, z: tw.where((x > z) | (y > z), g, 0),
+)
+
+
+def _power_slope(x: Tensor, y: Any) -> Any:
+    """y * x ** (y - 1), without making NaN of 0 * 0 ** -1."""
+    if isinstance(y, Tensor):
+        return y * x ** (y - 1 + (y == 0))
+    return 0 if y == 0 else 2 * x if y == 2 else y * x ** (y - 1)
+
+
+def _log_of_base(x: Any, out: Tensor) -> Tensor:
+    base = x.astype(out.dtype, copy=False) if isinstance(x, Tensor) else tw.full_like(out, x, shape=())
+    return tw.log(tw.where(base == 0, 1, base))
+
+
+def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    if dtypes.KIND[x.dtype] != "c":
+        return tw.zeros_like(g)
+    return 1j * out * imag(g * conj(out)) / tw.where(x == 0, 1, abs(x))
+
+
+def _step_gradient(g: Tensor, like: Any) -> Tensor:
+    """Rounding is flat between the steps, and does nothing to an integer."""
+    return g if dtypes.KIND[like.dtype] in "iu" else tw.zeros_like(g)
+
+
+def _share(g: Tensor, larger: Any, smaller: Any) -> Tensor:
+    return tw.where(tw.greater(larger, smaller), g, tw.where(tw.equal(larger, smaller), g / 2, 0))

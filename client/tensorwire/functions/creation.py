@@ -1,0 +1,246 @@
+"""Making tensors."""
+
+from typing import Any
+
+import numpy as np
+
+import tensorwire as tw
+from tensorwire import transfer
+from tensorwire.autograd.tape import gradient, no_gradient
+from tensorwire.dispatch import apply, create, destination, local, moved, strong
+from tensorwire.functions.arguments import (
+    Integers,
+    Operand,
+    integer,
+    integers,
+    optional_dtype,
+    optional_integer,
+    tensor,
+)
+from tensorwire.scope import scope
+from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
+from tensorwire_shared.attributes import Var
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, TensorwireError, brief
+from tensorwire_shared.ops.shapes import known
+from tensorwire_shared.places import Layout
+from tensorwire_shared.scalar import Scalar
+from tensorwire_shared.specs import spec_of
+
+no_gradient("zeros", "ones", "arange", "linspace", "eye")
+
+
+def asarray(
+    obj: Any,
+    /,
+    dtype: Any = None,
+    *,
+    device: object = None,
+    copy: bool | None = None,
+    layout: Layout | str | None = None,
+) -> Tensor:
+    """A tensor of `obj`: a tensor, an array of any strides and byte order, a number, or nested lists of those.
+
+    Host data is copied, so changing it afterwards changes nothing on the server. `layout` only tags the axes.
+    """
+    if not isinstance(obj, Tensor):
+        if copy is False:
+            raise InvalidArgumentError("asarray: data from the client is always copied to the server")
+        return to_tensor(obj, dtype=dtype, device=device, layout=layout)
+    x = source = strong(obj)
+    if dtype is not None and dtypes.as_dtype(dtype) != x.dtype:
+        x = apply("astype", x, dtype=dtypes.as_dtype(dtype))
+    if device is not None:
+        x = moved(x, destination(device, x)[1])
+    if copy is False and x is not source:
+        raise InvalidArgumentError("asarray: another dtype or place needs a copy, and copy=False")
+    if layout is not None and Layout(layout) is not x.layout:
+        x = apply("set_layout", x, layout=Layout(layout).value)
+    return apply("assign", x) if copy and x is source else x
+
+
+def to_tensor(
+    obj: Any, *, dtype: Any = None, device: object = None, layout: Any = None, near: Tensor | None = None
+) -> Tensor:
+    """`obj` itself if it is a tensor, or else an upload of it, by default to the session and place of `near`."""
+    if isinstance(obj, Tensor):
+        return obj
+    dtype = optional_dtype(dtype)
+    if (inner := _tensor_inside(obj)) is not None:
+        return asarray(tw.stack([to_tensor(item, near=inner) for item in obj]), dtype, device=device, layout=layout)
+    if isinstance(obj, Scalar) or (layout is None and isinstance(obj, int | float | complex | np.number | np.bool_)):
+        typed = isinstance(obj, np.generic) and dtype is not None
+        return create(
+            "full", device, near=near, shape=(), fill_value=Scalar(obj.astype(dtype) if typed else obj, dtype)
+        )
+    array = host_array(obj, dtype)
+    session, place = destination(device, near)
+    spec = spec_of(
+        array.shape, dtypes.as_dtype(array.dtype) if dtype is None else dtype, place, Layout(layout or "NCHW")
+    )
+    if (region := scope.get().region) is not None:
+        return region.constant(array.astype(spec.dtype, order="C"), spec)
+    assert session is not None
+    return Tensor(transfer.upload(session, array, spec))
+
+
+def host_array(obj: Any, dtype: dtypes.DType | None = None) -> Any:
+    """`obj` as a NumPy array of a supported dtype. One that is an array already is neither copied nor cast."""
+    if hasattr(obj, "_mask") and np.ma.is_masked(obj):
+        raise InvalidTypeError("a masked array's mask would be lost; pass array.filled(value)")
+    try:
+        array = np.asarray(obj, dtype if isinstance(obj, list | tuple | range | int | float) else None)
+    except TensorwireError:
+        raise
+    except OverflowError as error:
+        raise OutOfRangeError(str(error)) from None
+    except (TypeError, ValueError) as error:
+        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
+        raise kind(f"cannot make a tensor of {brief(obj)}: {error}") from None
+    dtypes.as_dtype(array.dtype)
+    return array
+
+
+def _tensor_inside(obj: Any) -> Tensor | None:
+    """A tensor in the outer list, or at the start of an inner one. Looking everywhere would slow plain lists."""
+    for _ in range(64):
+        if not isinstance(obj, list | tuple) or not obj:
+            break
+        if any(issubclass(kind, Tensor) for kind in set(map(type, obj))):
+            return next(item for item in obj if isinstance(item, Tensor))
+        obj = obj[0]
+    return None
+
+
+def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -> Tensor:
+    """A tensor of anything that exports DLPack to the host."""
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise BufferError("from_dlpack: data from the client is always copied to the server")
+    on_host = x.__dlpack_device__()[0] == 1
+    return to_tensor(np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu"), device=device)
+
+
+def zeros(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:
+    """A tensor of zeros, float64 by default."""
+    return create("zeros", device, shape=integers(shape), dtype=optional_dtype(dtype))
+
+
+def ones(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:
+    """A tensor of ones, float64 by default."""
+    return create("ones", device, shape=integers(shape), dtype=optional_dtype(dtype))
+
+
+def empty(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:
+    """The same as `zeros`: memory that was not cleared could hold another user's data."""
+    return zeros(shape, dtype, device=device)
+
+
+def full(shape: Integers, fill_value: Any, dtype: Any = None, *, device: object = None) -> Tensor:
+    """A tensor filled with a number, a Scalar or a one-element tensor, whose dtype is the default."""
+    return _full(integers(shape), fill_value, optional_dtype(dtype), device, None)
+
+
+def _full(
+    shape: tuple[int, ...], value: Any, dtype: dtypes.DType | None, device: object, near: Tensor | None
+) -> Tensor:
+    if not isinstance(value, Tensor):
+        return create("full", device, near=near, shape=shape, fill_value=Scalar(value, dtype))
+    near = value if near is None and not value._value.spec.weak else near
+    value = moved(local(value), destination(device, near)[1])
+    return create("full", device, value, near=near, shape=shape, fill_value=Var(0), dtype=dtype)
+
+
+gradient("full", lambda g: g)
+
+
+def full_like(
+    x: Operand, /, fill_value: Any, dtype: Any = None, *, device: object = None, shape: Integers | None = None
+) -> Tensor:
+    """A tensor filled with one value, with the shape, dtype, place and layout of `x` by default."""
+    x = strong(local(tensor(x)))
+    dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
+    if shape is not None:
+        return _full(integers(shape), fill_value, dtype, device, x)
+    if x.size is None:
+        return moved(apply("broadcast_like", _full((), fill_value, dtype, None, x), x), destination(device, x)[1])
+    return asarray(_full(x.shape, fill_value, dtype, device, x), layout=x.layout)
+
+
+def zeros_like(x: Operand, /, dtype: Any = None, *, device: object = None, shape: Integers | None = None) -> Tensor:
+    """Zeros, with the shape, dtype, place and layout of `x` by default."""
+    return full_like(x, 0, dtype, device=device, shape=shape)
+
+
+def ones_like(x: Operand, /, dtype: Any = None, *, device: object = None, shape: Integers | None = None) -> Tensor:
+    """Ones, with the shape, dtype, place and layout of `x` by default."""
+    return full_like(x, 1, dtype, device=device, shape=shape)
+
+
+def empty_like(x: Operand, /, dtype: Any = None, *, device: object = None, shape: Integers | None = None) -> Tensor:
+    """The same as `zeros_like`."""
+    return full_like(x, 0, dtype, device=device, shape=shape)
+
+
+def _number(value: Any) -> Scalar:
+    if value is None:
+        integer(value)
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        value = float(value)
+    return Scalar(value.item() if isinstance(value, Tensor) else value)
+
+
+def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: object = None) -> Tensor:
+    """Values from `start` up to but without `stop`, `step` apart. One argument is the stop."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    return create(
+        "arange", device, start=_number(start), stop=_number(stop), step=_number(step), dtype=optional_dtype(dtype)
+    )
+
+
+def linspace(
+    start: Any, stop: Any, /, num: int = 50, *, dtype: Any = None, device: object = None, endpoint: bool = True
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`."""
+    ends = {"start": _number(start), "stop": _number(stop)}
+    return create(
+        "linspace", device, near=None, **ends, num=integer(num), endpoint=bool(endpoint), dtype=optional_dtype(dtype)
+    )
+
+
+def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, *, dtype: Any = None, device: object = None) -> Tensor:
+    """A matrix with ones on its k-th diagonal and zeros elsewhere."""
+    return create(
+        "eye",
+        device,
+        n_rows=integer(n_rows),
+        n_cols=optional_integer(n_cols),
+        k=integer(k),
+        dtype=optional_dtype(dtype),
+    )
+
+
+def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Coordinate grids of 1-D tensors. With "xy" the first two axes are swapped, with "ij" they are not."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f'meshgrid: indexing must be "xy" or "ij", not {brief(indexing)}')
+    count = len(arrays)
+    axes = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else range(count)
+    lines = [tw.reshape(x, [-1 if n == axis else 1 for n in range(count)]) for x, axis in zip(arrays, axes)]
+    shape = known(tw.broadcast_shapes(*(line.shape for line in lines)), "meshgrid")
+    return tuple(tw.broadcast_to(line, shape).copy() for line in lines)
+
+
+def tril(x: Operand, /, k: int = 0) -> Tensor:
+    """Each matrix with zeros above its k-th diagonal."""
+    return apply("tril", x, k=integer(k))
+
+
+def triu(x: Operand, /, k: int = 0) -> Tensor:
+    """Each matrix with zeros below its k-th diagonal."""
+    return apply("triu", x, k=integer(k))
+
+
+gradient("tril", lambda g, k: tril(g, k))
+gradient("triu", lambda g, k: triu(g, k))

@@ -1,0 +1,215 @@
+"""Reshaping, joining and rearranging. What is a view in NumPy is a view here."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import expand, reshape_as
+from tensorwire.autograd.tape import Like, gradient, no_gradient
+from tensorwire.dispatch import apply
+from tensorwire.functions.arguments import Integers, Operand, integer, integers, optional_integers, tensor
+from tensorwire.functions.creation import to_tensor
+from tensorwire.functions.indexing import WHOLE
+from tensorwire.tensor import Tensor
+from tensorwire.views import reshapes_as_view, take_view
+from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.ops import shapes
+from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis
+from tensorwire_shared.scalar import Scalar
+from tensorwire_shared.specs import Shape
+
+
+def sliced(x: Tensor, axis: int, start: int | None, stop: int | None = None, step: int | None = None) -> Tensor:
+    """A slice along one axis, as a tensor of its own."""
+    return apply("getitem", x, index=(WHOLE,) * normal_axis(axis, x.ndim) + ((start, stop, step),))
+
+
+def reshape(x: Operand, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
+    """The same elements, in C order, in another shape. One size may be -1."""
+    x, sizes = tensor(x), integers(shape)
+    if copy:
+        return apply("assign", apply("reshape", x, shape=sizes))
+    if reshapes_as_view(x, sizes):
+        return take_view("reshape", x, shape=sizes)
+    out = apply("reshape", x, shape=sizes)
+    if copy is False:
+        raise InvalidArgumentError(f"reshape: this view cannot become {sizes} without a copy")
+    return out
+
+
+gradient("reshape", lambda g, x_like: reshape_as(g, x_like))
+gradient("reshape_like", lambda g, x_like: reshape_as(g, x_like))
+
+
+def permute_dims(x: Operand, /, axes: Integers) -> Tensor:
+    """A view whose n-th axis is `axes[n]` of `x`."""
+    return take_view("permute_dims", x, axes=integers(axes))
+
+
+gradient(
+    "permute_dims",
+    lambda g, axes: apply("permute_dims", g, axes=tuple(sorted(range(g.ndim), key=lambda n: axes[n] % g.ndim))),
+)
+
+
+def moveaxis(x: Operand, source: Integers, destination: Integers, /) -> Tensor:
+    """A view with the axes `source` at the positions `destination`, and the others in their order."""
+    x = tensor(x)
+    sources, targets = normal_axes(integers(source), x.ndim), normal_axes(integers(destination), x.ndim)
+    if len(sources) != len(targets):
+        raise InvalidArgumentError(f"moveaxis: {len(sources)} sources do not match {len(targets)} destinations")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for target, axis in sorted(zip(targets, sources)):
+        order.insert(target, axis)
+    return permute_dims(x, order)
+
+
+def swapaxes(x: Operand, axis1: int, axis2: int, /) -> Tensor:
+    """A view with two axes exchanged."""
+    x = tensor(x)
+    first, second = normal_axis(integer(axis1), x.ndim), normal_axis(integer(axis2), x.ndim)
+    return permute_dims(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def expand_dims(x: Operand, /, axis: Integers = 0) -> Tensor:
+    """A view with new axes of size 1 at these positions of the result."""
+    x, axes = tensor(x), integers(axis)
+    ndim = x.ndim + len(axes)
+    axes = normal_axes(axes, ndim)
+    return x[(*(None if n in axes else slice(None) for n in range(ndim)), ...)]
+
+
+def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
+    """A view without the given axes, which must have size 1. By default, without all such axes."""
+    x = tensor(x)
+    if axis is None:
+        axis = [n for n, size in enumerate(known(x.shape, "squeeze without an axis")) if size == 1]
+    axes = normal_axes(integers(axis), x.ndim)
+    if any(x.shape[n] != 1 for n in axes):
+        raise InvalidArgumentError(f"squeeze: the axes {axes} of the shape {x.shape} do not all have size 1")
+    return x[(*(0 if n in axes else slice(None) for n in range(x.ndim)), ...)]
+
+
+def flip(x: Operand, /, axis: Integers | None = None) -> Tensor:
+    """A view with the order of elements reversed along the axes, by default all."""
+    x = tensor(x)
+    axes = normal_axes(optional_integers(axis), x.ndim)
+    return x[(*(slice(None, None, -1 if n in axes else None) for n in range(x.ndim)), ...)]
+
+
+def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices along an axis, as views."""
+    return tuple(moveaxis(x, axis, 0))
+
+
+def broadcast_shapes(*shapes_: Sequence[int | None]) -> Shape:
+    """The shape that the given shapes broadcast to."""
+    return shapes.broadcast(*(tuple(shape) if isinstance(shape, Iterable) else (shape,) for shape in shapes_))
+
+
+def broadcast_to(x: Operand, /, shape: Integers) -> Tensor:
+    """A read-only view of `x`, repeated along new and size-1 axes."""
+    return take_view("broadcast_to", x, shape=integers(shape))
+
+
+gradient("broadcast_to", lambda g: g)
+gradient("broadcast_like", lambda g: g)
+gradient("sum_like", lambda g, x_like: expand(g, x_like))
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    """Views of the tensors in their common shape."""
+    tensors = list(map(tensor, arrays))
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
+
+
+def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
+    """Join tensors along an existing axis. With `axis=None` they are flattened first."""
+    if axis is None:
+        return apply("concat", *(apply("reshape", x, shape=(-1,)) for x in arrays), axis=0)
+    return apply("concat", *arrays, axis=integer(axis))
+
+
+def _concat_gradient(g: Tensor, likes: Sequence[Like], i: int, axis: int) -> Tensor:
+    start = sum(known(tuple(like.shape[axis] for like in likes[:i]), "the gradient of concat"))
+    return sliced(g, axis, start, None if i == len(likes) - 1 else start + integer(likes[i].shape[axis]))
+
+
+gradient("concat", _concat_gradient, each=True)
+
+
+def stack(arrays: Iterable[Operand], /, axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    return apply("stack", *arrays, axis=integer(axis))
+
+
+gradient("stack", lambda g, i, axis: apply("getitem", g, i, index=(WHOLE,) * (axis % g.ndim) + ("operand",)), each=True)
+
+
+def roll(x: Operand, /, shift: Integers, axis: Integers | None = None) -> Tensor:
+    """Shift elements along axes, wrapping around. With no axis, along the flattened tensor."""
+    return apply("roll", x, shift=integers(shift), axis=optional_integers(axis))
+
+
+gradient("roll", lambda g, shift, axis: roll(g, [-n for n in shift], axis))
+
+
+def tile(x: Operand, repetitions: Integers, /) -> Tensor:
+    """The whole tensor, repeated along each axis."""
+    return apply("tile", x, repetitions=integers(repetitions))
+
+
+def _tile_gradient(g: Tensor, x_like: Like, repetitions: tuple[int, ...]) -> Tensor:
+    counts, sizes = ((1,) * (g.ndim - len(given)) + given for given in (repetitions, x_like.shape))
+    split = reshape(g, [n for pair in zip(counts, sizes) for n in pair])
+    return reshape_as(tw.sum(split, range(0, 2 * g.ndim, 2)), x_like)
+
+
+gradient("tile", _tile_gradient)
+
+
+def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
+    """Each element along an axis, repeated. Counts in a tensor make it wait, to learn the result's size."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (tensor(x), integer(axis))
+    if not isinstance(repeats, Tensor) and np.ndim(repeats) == 0:
+        return apply("repeat", x, repeats=integer(repeats), axis=axis)
+    size = (x.shape[normal_axis(axis, x.ndim)],)
+    counts = tw.broadcast_to(repeats, size) if isinstance(repeats, Tensor) else np.broadcast_to(repeats, size)
+    total = max(0, int(counts.sum()))
+    return apply("take", x, apply("repeat_positions", to_tensor(counts, near=x), total=total), axis=axis)
+
+
+def _repeat_gradient(g: Tensor, x_like: Like, repeats: int, axis: int) -> Tensor:
+    axis %= g.ndim
+    return tw.sum(reshape(g, (*x_like.shape[: axis + 1], repeats, *x_like.shape[axis + 1 :])), axis + 1)
+
+
+gradient("repeat", _repeat_gradient)
+no_gradient("repeat_positions")
+
+
+def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """Add elements around `x`. `pad_width` is one width, one (before, after), or one such pair for each axis.
+
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap", as in NumPy.
+    """
+    x = tensor(x)
+    shapes.check_broadcasts_to(np.shape(pad_width), (x.ndim, 2))
+    before, after = map(integers, np.broadcast_to(pad_width, (x.ndim, 2)).T)
+    return apply("pad", x, before=before, after=after, mode=mode, value=Scalar(constant_values, x.dtype))
+
+
+def _pad_gradient(g: Tensor, x_like: Like, before: tuple[int, ...], after: tuple[int, ...], mode: str) -> Tensor:
+    for axis, (first, last) in enumerate(zip(before, after)):
+        if mode == "constant":
+            g = sliced(g, axis, first, -last or None)
+        elif first or last:
+            sources = pad(tw.arange(x_like.shape[axis], device=g.place), (first, last), mode)
+            g = tw.scatter_add(tw.zeros_like(sliced(g, axis, first, -last or None)), sources, g, axis=axis)
+    return g
+
+
+gradient("pad", _pad_gradient)

@@ -1,0 +1,89 @@
+"""Copies between places and layouts, assignment, and counters."""
+
+from typing import Any, TypeVar
+
+import tensorwire as tw
+from tensorwire import transfer, tree, writes
+from tensorwire.autograd.tape import gradient
+from tensorwire.dispatch import apply, destination, dispatch
+from tensorwire.functions.arguments import tensor
+from tensorwire.functions.creation import to_tensor
+from tensorwire.scope import scope
+from tensorwire.tensor import Tensor
+from tensorwire_shared.attributes import Var
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
+from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.scalar import Scalar
+
+_V = TypeVar("_V")
+
+
+def copy_to(x: _V, place: object, blocking: bool = True) -> _V:
+    """A copy on `place`, made on the server. `x` is a tensor, a structured value, or nested containers of them.
+
+    With `blocking=False` the call returns at once and the copy may overlap other work; later ops still see all of it.
+    """
+    leaves, structure = tree.flatten(x)
+    place, copies = Place(place), []
+    for leaf in map(tensor, leaves):
+        copies += dispatch("copy_to", [leaf], {"place": destination(place, leaf)[1], "blocking": bool(blocking)})
+    if blocking and scope.get().region is None:
+        for session in {copy._value.owner for copy in copies}:
+            session.synchronize()
+    return tree.unflatten(structure, copies)  # type: ignore[no-any-return]
+
+
+gradient("copy_to", lambda g: g)  # the engine takes it back to the source's place
+
+
+def to_numpy(x: Any) -> Any:
+    """Nested containers with every tensor in them downloaded, in one round trip."""
+    leaves, structure = tree.flatten(x)
+    values = [leaf._value for leaf in leaves if isinstance(leaf, Tensor)]
+    arrays = iter(transfer.download(values) if values else ())
+    return tree.unflatten(structure, [next(arrays) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+
+
+def assign(x: Any, output: Any = None) -> Any:
+    """An independent copy of a tensor or structured value. `output`, if given, becomes it, shape and dtype included."""
+    if isinstance(x, tw.TensorArray | tw.SelectedRows):
+        copy = tree.map_leaves(assign, x)
+        if output is None:
+            return copy
+        if type(output) is type(x):
+            vars(output).update(vars(copy))
+            return output
+    elif output is None:
+        return apply("assign", x)
+    elif isinstance(output, Tensor):
+        writes.overwrite(output, to_tensor(x, near=output))
+        return output
+    raise InvalidTypeError(f"assign: cannot assign a {type(x).__name__} to a {type(output).__name__}")
+
+
+gradient("assign", lambda g: g)
+
+
+def increment(x: Tensor, value: Any = 1, inplace: bool = True) -> Tensor:
+    """Add a number, or a one-element tensor, to every element, keeping the dtype. Integers take only whole steps."""
+    operands, step = ([value], Var(1)) if isinstance(value, Tensor) else ([], Scalar(value))
+    if inplace and isinstance(x, Tensor):
+        return writes.update(x, "increment", *operands, value=step)
+    return apply("increment", x, *operands, value=step)
+
+
+gradient("increment", lambda g: g, lambda g: g)
+
+
+def to_layout(x: Tensor, layout: Layout | str) -> Tensor:
+    """A batch of images with its axes in the order of `layout`: `x` itself if they are already."""
+    x, layout = tensor(x), Layout(layout)
+    if x.layout is layout:
+        return x
+    if x.ndim != 4:
+        raise InvalidArgumentError(f"to_layout: a batch of images has 4 axes, but the shape is {x.shape}")
+    permuted = apply("permute_dims", x, axes=(0, 2, 3, 1) if layout is Layout.NHWC else (0, 3, 1, 2))
+    return apply("set_layout", permuted, layout=layout.value)
+
+
+gradient("set_layout", lambda g, x_like: apply("set_layout", g, layout=x_like.layout.value))

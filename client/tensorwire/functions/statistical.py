@@ -1,0 +1,201 @@
+"""Reductions and running totals."""
+
+import math
+from typing import Any
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import conjugate, expand, filled, restore_axes
+from tensorwire.autograd.tape import Like, gradient, no_gradient
+from tensorwire.dispatch import apply
+from tensorwire.functions.arguments import Integers, Operand, integer, optional_dtype, optional_integers, tensor
+from tensorwire.functions.creation import to_tensor
+from tensorwire.functions.manipulation import sliced
+from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis, product, resized
+
+Axes = tuple[int, ...] | None
+
+
+def reduce(name: str, x: Operand, axis: Integers | None, keepdims: bool, **attrs: Any) -> Tensor:
+    return apply(name, x, axis=optional_integers(axis), keepdims=bool(keepdims), **attrs)
+
+
+def sum(x: Operand, /, axis: Integers | None = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The sum over the axes, by default all. Small integers are widened to 64 bits."""
+    return reduce("sum", x, axis, keepdims, dtype=optional_dtype(dtype))
+
+
+gradient("sum", lambda g, x_like, axis, keepdims: expand(restore_axes(g, x_like, axis, keepdims), x_like))
+
+
+def count(like: Like, axis: Axes) -> Any:
+    """How many elements each result of a reduction takes in. It is a tensor where a program leaves that open."""
+    size = product(like.shape[n] for n in normal_axes(axis, like.ndim))
+    return sum(filled("ones", like, dtypes.working(like.dtype)), axis, keepdims=True) if size is None else size
+
+
+def mean(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over the axes, by default all."""
+    return reduce("mean", x, axis, keepdims)
+
+
+def _divided(g: Tensor, divisor: Any) -> Tensor:
+    """In float32 for a 16-bit float, since a count of 70,000 is infinite in float16."""
+    return (g.astype(dtypes.working(g.dtype), copy=False) / divisor).astype(g.dtype, copy=False)
+
+
+gradient(
+    "mean",
+    lambda g, x_like, axis, keepdims: expand(
+        _divided(restore_axes(g, x_like, axis, keepdims), count(x_like, axis)), x_like
+    ),
+)
+
+
+def var(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    """The variance over the axes. The divisor is the count minus `correction`."""
+    return reduce("var", x, axis, keepdims, correction=float(correction))
+
+
+def _var_gradient(g: Tensor, x: Tensor, axis: Axes, keepdims: bool, correction: float) -> Tensor:
+    return _divided(
+        restore_axes(g, x, axis, keepdims) * 2 * (x - mean(x, axis, keepdims=True)), count(x, axis) - correction
+    )
+
+
+gradient("var", _var_gradient)
+
+
+def std(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    """The standard deviation over the axes. The divisor is the count minus `correction`."""
+    return reduce("std", x, axis, keepdims, correction=float(correction))
+
+
+gradient(
+    "std",
+    lambda g, x, out, axis, keepdims, correction: _var_gradient(
+        g / tw.where(out == 0, 1, 2 * out), x, axis, keepdims, correction
+    ),
+)
+
+
+def max(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element over the axes. Ties share the gradient evenly."""
+    return reduce("max", x, axis, keepdims)
+
+
+def min(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element over the axes. Ties share the gradient evenly."""
+    return reduce("min", x, axis, keepdims)
+
+
+def extreme_gradient(g: Tensor, x: Tensor, out: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    winners = (x == restore_axes(out, x, axis, keepdims)) | tw.isnan(x)
+    ties = sum(winners, axis, dtype=dtypes.working(g.dtype), keepdims=True)
+    return tw.where(winners, restore_axes(g, x, axis, keepdims) / ties, 0)
+
+
+gradient("max", extreme_gradient)
+gradient("min", extreme_gradient)
+
+
+def prod(x: Operand, /, axis: Integers | None = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product over the axes, by default all. Small integers are widened to 64 bits."""
+    return reduce("prod", x, axis, keepdims, dtype=optional_dtype(dtype))
+
+
+def products_of_others(x: Tensor, axis: int) -> Tensor:
+    """For each element, the product of the rest of its lane. It divides by nothing, so zeros are no trouble."""
+
+    def before(lane: Tensor) -> Tensor:
+        return sliced(cumulative_prod(lane, axis=axis, include_initial=True), axis, None, -1)
+
+    return before(x) * tw.flip(before(tw.flip(x, axis)), axis)
+
+
+def _prod_gradient(g: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = normal_axes(axis, x.ndim)
+    last = range(x.ndim - len(axes), x.ndim)
+    lanes = tw.moveaxis(x.astype(g.dtype, copy=False), axes, last)
+    shape = known(lanes.shape, "the gradient of prod")
+    others = products_of_others(tw.reshape(lanes, (*shape[: last.start], math.prod(shape[last.start :]))), -1)
+    return restore_axes(g, x, axis, keepdims) * conjugate(tw.moveaxis(tw.reshape(others, shape), last, axes))
+
+
+gradient("prod", _prod_gradient)
+
+
+def _cumulative(name: str, x: Operand, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
+    x = tensor(x)
+    if axis is None and x.ndim > 1:
+        raise InvalidArgumentError(f"{name}: a tensor of shape {x.shape} needs an axis")
+    x = x if x.ndim else tw.reshape(x, 1)
+    axis = normal_axis(integer(axis or 0), x.ndim)
+    out = apply(name, x, axis=axis, dtype=optional_dtype(dtype))
+    widths = [(int(n == axis), 0) for n in range(x.ndim)]
+    return out if initial is None else tw.pad(out, widths, constant_values=initial)
+
+
+def cumulative_sum(
+    x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """Running sums along an axis, starting with 0 if `include_initial`."""
+    return _cumulative("cumulative_sum", x, axis, dtype, 0 if include_initial else None)
+
+
+gradient("cumulative_sum", lambda g, axis: tw.flip(cumulative_sum(tw.flip(g, axis), axis=axis), axis))
+
+
+def cumulative_prod(
+    x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """Running products along an axis, starting with 1 if `include_initial`."""
+    return _cumulative("cumulative_prod", x, axis, dtype, 1 if include_initial else None)
+
+
+def _cumulative_prod_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
+    """The product before each element, times s[i] = g[i] + x[i + 1] * s[i + 1], found by doubling. Nothing is divided."""
+
+    def shifted(t: Tensor, by: int, fill: int = 0) -> Tensor:
+        widths = [((-by, 0) if by < 0 else (0, by)) if n == axis else (0, 0) for n in range(t.ndim)]
+        return sliced(tw.pad(t, widths, constant_values=fill), axis, *((None, by) if by < 0 else (by, None)))
+
+    factors, span = shifted(conjugate(x.astype(g.dtype, copy=False)), 1), 1
+    while span < integer(x.shape[axis]):
+        g, factors, span = g + factors * shifted(g, span), factors * shifted(factors, span), 2 * span
+    return g * conjugate(shifted(out, -1, 1))
+
+
+gradient("cumulative_prod", _cumulative_prod_gradient)
+
+
+def all(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element over the axes is true."""
+    return reduce("all", x, axis, keepdims)
+
+
+def any(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element over the axes is true."""
+    return reduce("any", x, axis, keepdims)
+
+
+no_gradient("all", "any")
+
+
+def diff(x: Operand, /, n: int = 1, axis: int = -1, *, prepend: Operand = None, append: Operand = None) -> Tensor:
+    """Differences between neighbours along an axis, taken `n` times, after joining `prepend` and `append` on."""
+    x, axis = tensor(x), integer(axis)
+    if integer(n) < 0:
+        raise InvalidArgumentError(f"diff: n cannot be negative: {n}")
+    parts = [to_tensor(part, near=x) for part in (prepend, x, append) if part is not None]
+    edge = resized(x.shape, axis, 1)
+    x = (
+        tw.concat([part if part.ndim else tw.broadcast_to(part, edge) for part in parts], axis)
+        if len(parts) > 1 or not n
+        else x
+    )
+    for _ in range(n):
+        x = apply("not_equal" if x.dtype == dtypes.bool_ else "subtract", sliced(x, axis, 1), sliced(x, axis, None, -1))
+    return x

@@ -1,0 +1,196 @@
+"""Elementwise roots, exponentials, logarithms and trigonometry. Integers are promoted as in NumPy."""
+
+import math
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import conjugate
+from tensorwire.autograd.tape import gradient
+from tensorwire.dispatch import apply
+from tensorwire.functions.arguments import Operand
+from tensorwire.tensor import Tensor
+
+
+def sqrt(x: Operand, /) -> Tensor:
+    """The square root."""
+    return apply("sqrt", x)
+
+
+gradient("sqrt", lambda g, out: g / conjugate(2 * out))
+
+
+def hypot(x1: Operand, x2: Operand, /) -> Tensor:
+    """sqrt(x1 ** 2 + x2 ** 2), without overflow."""
+    return apply("hypot", x1, x2)
+
+
+gradient(
+    "hypot", lambda g, x, out: g * x / tw.where(out == 0, 1, out), lambda g, y, out: g * y / tw.where(out == 0, 1, out)
+)
+
+
+def exp(x: Operand, /) -> Tensor:
+    """e ** x."""
+    return apply("exp", x)
+
+
+gradient("exp", lambda g, out: g * conjugate(out))
+
+
+def expm1(x: Operand, /) -> Tensor:
+    """exp(x) - 1, accurate near 0."""
+    return apply("expm1", x)
+
+
+gradient("expm1", lambda g, x: g * conjugate(exp(x)))
+
+
+def log(x: Operand, /) -> Tensor:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+gradient("log", lambda g, x: g / conjugate(x))
+
+
+def log1p(x: Operand, /) -> Tensor:
+    """log(1 + x), accurate near 0."""
+    return apply("log1p", x)
+
+
+gradient("log1p", lambda g, x: g / conjugate(1 + x))
+
+
+def log2(x: Operand, /) -> Tensor:
+    """The logarithm to base 2."""
+    return apply("log2", x)
+
+
+gradient("log2", lambda g, x: g / conjugate(x * math.log(2)))
+
+
+def log10(x: Operand, /) -> Tensor:
+    """The logarithm to base 10."""
+    return apply("log10", x)
+
+
+gradient("log10", lambda g, x: g / conjugate(x * math.log(10)))
+
+
+def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
+    """log(exp(x1) + exp(x2)), without overflow."""
+    return apply("logaddexp", x1, x2)
+
+
+gradient("logaddexp", lambda g, x, out: g * exp(x - out), lambda g, y, out: g * exp(y - out))
+
+
+def sin(x: Operand, /) -> Tensor:
+    """The sine."""
+    return apply("sin", x)
+
+
+gradient("sin", lambda g, x: g * conjugate(cos(x)))
+
+
+def cos(x: Operand, /) -> Tensor:
+    """The cosine."""
+    return apply("cos", x)
+
+
+gradient("cos", lambda g, x: -g * conjugate(sin(x)))
+
+
+def tan(x: Operand, /) -> Tensor:
+    """The tangent."""
+    return apply("tan", x)
+
+
+gradient("tan", lambda g, out: g * conjugate(1 + out * out))
+
+
+def asin(x: Operand, /) -> Tensor:
+    """The inverse sine."""
+    return apply("asin", x)
+
+
+gradient("asin", lambda g, x: g / conjugate(sqrt(1 - x * x)))
+
+
+def acos(x: Operand, /) -> Tensor:
+    """The inverse cosine."""
+    return apply("acos", x)
+
+
+gradient("acos", lambda g, x: -g / conjugate(sqrt(1 - x * x)))
+
+
+def atan(x: Operand, /) -> Tensor:
+    """The inverse tangent."""
+    return apply("atan", x)
+
+
+gradient("atan", lambda g, x: g / conjugate(1 + x * x))
+
+
+def atan2(x1: Operand, x2: Operand, /) -> Tensor:
+    """The angle of the point (x2, x1), between -pi and pi."""
+    return apply("atan2", x1, x2)
+
+
+gradient("atan2", lambda g, x, y: g * y / (x * x + y * y), lambda g, x, y: -g * x / (x * x + y * y))
+
+
+def sinh(x: Operand, /) -> Tensor:
+    """The hyperbolic sine."""
+    return apply("sinh", x)
+
+
+gradient("sinh", lambda g, x: g * conjugate(cosh(x)))
+
+
+def cosh(x: Operand, /) -> Tensor:
+    """The hyperbolic cosine."""
+    return apply("cosh", x)
+
+
+gradient("cosh", lambda g, x: g * conjugate(sinh(x)))
+
+
+def tanh(x: Operand, /) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+gradient("tanh", lambda g, out: g * conjugate(1 - out * out))
+
+
+def asinh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return apply("asinh", x)
+
+
+gradient("asinh", lambda g, out: g / conjugate(cosh(out)))
+
+
+def acosh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return apply("acosh", x)
+
+
+gradient("acosh", lambda g, out: g / conjugate(sinh(out)))
+
+
+def atanh(x: Operand, /) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return apply("atanh", x)
+
+
+gradient("atanh", lambda g, x: g / conjugate(1 - x * x))
+
+
+def erf(x: Operand, /) -> Tensor:
+    """The error function."""
+    return apply("erf", x)
+
+
+gradient("erf", lambda g, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))

@@ -1,0 +1,135 @@
+"""The methods that NumPy users type by habit. Each is the function of the same name."""
+
+from typing import TYPE_CHECKING, Any
+
+import tensorwire as tw
+from tensorwire_shared.errors import InvalidTypeError
+
+if TYPE_CHECKING:
+    from tensorwire.tensor import Tensor
+
+
+def _sizes(given: tuple[Any, ...]) -> Any:
+    """Both f(2, 3) and f((2, 3))."""
+    return given[0] if len(given) == 1 else given
+
+
+def _source(x: Any, out: Any, dtype: Any = None) -> "Tensor":
+    """`np.sum(x)` and its kin call these methods with `out=None`."""
+    if out is not None:
+        raise InvalidTypeError("out= is not supported; assign the result instead")
+    return x if dtype is None else x.astype(dtype, copy=False)  # type: ignore[no-any-return]
+
+
+class NumpyMethods:
+    __slots__ = ()
+
+    @property
+    def T(self: Any) -> "Tensor":
+        """The axes reversed."""
+        return tw.permute_dims(self, range(self.ndim)[::-1])
+
+    @property
+    def mT(self: Any) -> "Tensor":
+        """Each matrix transposed."""
+        return tw.matrix_transpose(self)
+
+    @property
+    def real(self: Any) -> "Tensor":
+        return tw.real(self)
+
+    @property
+    def imag(self: Any) -> "Tensor":
+        return tw.imag(self)
+
+    @property
+    def itemsize(self: Any) -> int:
+        return int(self.dtype.itemsize)
+
+    def reshape(self: Any, *shape: Any, copy: bool | None = None) -> "Tensor":
+        return tw.reshape(self, _sizes(shape), copy=copy)
+
+    def transpose(self: Any, *axes: Any) -> "Tensor":
+        return tw.permute_dims(self, range(self.ndim)[::-1] if axes in ((), (None,)) else _sizes(axes))
+
+    def swapaxes(self: Any, axis1: int, axis2: int) -> "Tensor":
+        return tw.swapaxes(self, axis1, axis2)
+
+    def ravel(self: Any) -> "Tensor":
+        return tw.reshape(self, -1)
+
+    def flatten(self: Any) -> "Tensor":
+        return tw.reshape(self, -1, copy=True)
+
+    def squeeze(self: Any, axis: Any = None) -> "Tensor":
+        return tw.squeeze(self, axis)
+
+    def repeat(self: Any, repeats: Any, axis: int | None = None) -> "Tensor":
+        return tw.repeat(self, repeats, axis=axis)
+
+    def take(self: Any, indices: Any, axis: int | None = None) -> "Tensor":
+        return tw.take(self.ravel() if axis is None else self, indices, axis=axis)
+
+    def fill(self: Any, value: Any) -> None:
+        self[...] = value
+
+    def conj(self: Any) -> "Tensor":
+        return tw.conj(self)
+
+    def dot(self: Any, other: Any) -> "Tensor":
+        return tw.dot(self, other)
+
+    def round(self: Any, decimals: int = 0, out: None = None) -> "Tensor":
+        return tw.round(_source(self, out), decimals)
+
+    def clip(self: Any, min: Any = None, max: Any = None, out: None = None) -> "Tensor":
+        return tw.clip(_source(self, out), min, max)
+
+    def nonzero(self: Any) -> tuple["Tensor", ...]:
+        return tw.nonzero(self)
+
+    def argsort(self: Any, axis: int = -1) -> "Tensor":
+        return tw.argsort(self, axis=axis)
+
+    def sum(self: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.sum(_source(self, out), axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.prod(_source(self, out), axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.mean(_source(self, out, dtype), axis, keepdims=keepdims)
+
+    def var(
+        self: Any, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> "Tensor":
+        return tw.var(_source(self, out, dtype), axis, correction=ddof, keepdims=keepdims)
+
+    def std(
+        self: Any, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> "Tensor":
+        return tw.std(_source(self, out, dtype), axis, correction=ddof, keepdims=keepdims)
+
+    def max(self: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.max(_source(self, out), axis, keepdims=keepdims)
+
+    def min(self: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.min(_source(self, out), axis, keepdims=keepdims)
+
+    def argmax(self: Any, axis: int | None = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.argmax(_source(self, out), axis, keepdims=keepdims)
+
+    def argmin(self: Any, axis: int | None = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.argmin(_source(self, out), axis, keepdims=keepdims)
+
+    def all(self: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.all(_source(self, out), axis, keepdims=keepdims)
+
+    def any(self: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return tw.any(_source(self, out), axis, keepdims=keepdims)
+
+    def cumsum(self: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> "Tensor":
+        return tw.cumulative_sum(_source(self.ravel() if axis is None else self, out), axis=axis, dtype=dtype)
+
+    def cumprod(self: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> "Tensor":
+        return tw.cumulative_prod(_source(self.ravel() if axis is None else self, out), axis=axis, dtype=dtype)

@@ -1,0 +1,41 @@
+"""A tensor's repr. It downloads only the elements that it shows."""
+
+import numpy as np
+
+from tensorwire import transfer
+from tensorwire.dispatch import apply
+from tensorwire.scope import entering, no_grad
+from tensorwire.tensor import Tensor
+from tensorwire.values import Remote
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import TensorwireError
+from tensorwire_shared.places import Layout
+
+_PREFIX = "Tensor("
+
+
+def describe(x: Tensor) -> str:
+    try:
+        fields = [f"shape={x.shape}", f"dtype={x.dtype}", f"place={x.place}"]
+    except TensorwireError as error:  # a stale view whose session has ended
+        return f"{_PREFIX}<{error}>)"
+    fields += [f"layout={x.layout}"] * (x.layout is not Layout.NCHW) + ["stop_gradient=False"] * (x._edge is not None)
+    try:
+        with entering(None), no_grad():
+            elements = _elements(x) if isinstance(x._value, Remote) else "<symbolic>"
+    except TensorwireError as error:
+        elements = f"<{error}>"
+    gap = "\n" + " " * len(_PREFIX) if "\n" in elements else " "
+    return f"{_PREFIX}{elements},{gap}{', '.join(fields)})"
+
+
+def _elements(x: Tensor) -> str:
+    options = np.get_printoptions()
+    edge, shortened = options["edgeitems"], x.size > options["threshold"]
+    for axis, size in sorted(enumerate(x.shape), key=lambda pair: -pair[1]) if shortened else ():
+        if size > 2 * edge + 1:  # one element more than the edges, so that NumPy puts its "..." there
+            ends = (None, edge + 1, None), (size - edge, None, None)
+            x = apply("concat", *(apply("getitem", x, index=((None,) * 3,) * axis + (end,)) for end in ends), axis=axis)
+    (array,) = transfer.download([x._value], raises=False)
+    array = array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array
+    return np.array2string(array, separator=", ", prefix=_PREFIX, threshold=0 if shortened else None)

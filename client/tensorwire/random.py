@@ -1,0 +1,92 @@
+"""Random tensors. Each draw is a pure function of the session's seed and a counter, the same on every place."""
+
+import operator
+from typing import Any
+
+from tensorwire.autograd.tape import no_gradient
+from tensorwire.dispatch import create
+from tensorwire.functions import arguments
+from tensorwire.functions.arguments import Integers, optional_dtype
+from tensorwire.scope import scope
+from tensorwire.session import Session, current_session
+from tensorwire.tensor import Tensor
+from tensorwire_shared.errors import InvalidArgumentError, ProgramError, brief
+from tensorwire_shared.scalar import Scalar
+
+__all__ = ["get_state", "integers", "normal", "permutation", "seed", "set_state", "uniform"]
+
+no_gradient("random_normal", "random_uniform", "random_integers", "random_permutation")
+
+
+def seed(n: int) -> None:
+    """Restart the current session's random numbers. Without a seed they start from the system's entropy."""
+    set_state((arguments.integer(n), 0))
+
+
+def get_state() -> tuple[int, int]:
+    """The current session's seed and counter."""
+    return current_session().random_state
+
+
+def set_state(state: Any) -> None:
+    """Go back to a state from `get_state`."""
+    if (region := scope.get().region) is not None and not region.floating:
+        raise ProgramError("a seed set inside a jit function would apply only while it is traced; set it outside")
+    parts = tuple(map(operator.index, state))
+    if len(parts) != 2 or not (0 <= parts[0] < 1 << 64 and 0 <= parts[1] < 1 << 62):
+        raise InvalidArgumentError(f"a seed is from 0 to 2**64 - 1, and a state is (seed, counter), not {brief(state)}")
+    current_session().random_state = parts[0], parts[1]
+
+
+def advance(session: Session, draws: int) -> tuple[int, int]:
+    """Take the next keys."""
+    with session.write_lock:
+        start, counter = session.random_state
+        session.random_state = start, counter + draws
+    return start, counter
+
+
+def next_key(near: Tensor | None = None) -> tuple[Any, ...]:
+    if (region := scope.get().region) is not None:
+        return region.next_key()
+    owner = None if near is None else near._value.owner
+    return advance(owner if isinstance(owner, Session) else current_session(), 1)
+
+
+def normal(
+    shape: Integers = (), mean: float = 0, std: float = 1, *, dtype: Any = None, device: object = None
+) -> Tensor:
+    """Normally distributed values, float64 by default."""
+    sizes = arguments.integers(shape)
+    return create(
+        "random_normal", device, *next_key(), shape=sizes, mean=float(mean), std=float(std), dtype=optional_dtype(dtype)
+    )
+
+
+def uniform(
+    shape: Integers = (), low: float = 0, high: float = 1, *, dtype: Any = None, device: object = None
+) -> Tensor:
+    """Values spread evenly from `low` up to but without `high`, float64 by default."""
+    sizes = arguments.integers(shape)
+    return create(
+        "random_uniform",
+        device,
+        *next_key(),
+        shape=sizes,
+        low=float(low),
+        high=float(high),
+        dtype=optional_dtype(dtype),
+    )
+
+
+def integers(low: int, high: int, shape: Integers = (), *, dtype: Any = None, device: object = None) -> Tensor:
+    """Integers spread evenly from `low` up to but without `high`, int64 by default."""
+    first, stop, sizes = Scalar(arguments.integer(low)), Scalar(arguments.integer(high)), arguments.integers(shape)
+    return create(
+        "random_integers", device, *next_key(), shape=sizes, low=first, high=stop, dtype=optional_dtype(dtype)
+    )
+
+
+def permutation(n: int, *, dtype: Any = None, device: object = None) -> Tensor:
+    """The integers from 0 to n - 1 in random order."""
+    return create("random_permutation", device, *next_key(), n=arguments.integer(n), dtype=optional_dtype(dtype))

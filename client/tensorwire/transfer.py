@@ -1,0 +1,104 @@
+"""Moving data between the client's memory and the server's."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorwire import progress
+from tensorwire.connection.channel import Upload
+from tensorwire.scope import scope
+from tensorwire.session import Session
+from tensorwire.sites import site_of
+from tensorwire.values import Remote, Value
+from tensorwire_shared import wire
+from tensorwire_shared.errors import InvalidArgumentError, OutOfMemoryError, ProgramError, ProtocolError
+from tensorwire_shared.limits import MIB, format_size
+from tensorwire_shared.specs import Spec
+
+Sink = Callable[[Spec, wire.Fill], Any]  # reads one tensor's bytes from `fill`; called again after a reconnection
+
+
+def upload(session: Session, array: Any, spec: Spec) -> Remote:
+    """A small array is copied and queued. A large one is sent from where it is, so this waits until it has arrived."""
+    if spec.nbytes >= MIB:
+        return upload_pieces(session, spec, lambda: wire.pieces_of(array, spec.dtype))
+    value = Remote(next(session.ids), spec, session)
+    session.submit(("put", value.id, spec.wire, array.astype(spec.dtype, copy=False).tobytes()), spec.nbytes)
+    session.sites.append(site_of(value.id))
+    if session.profile:
+        session.profile.bytes_up += spec.nbytes
+    if session.waits_each_op:
+        session.synchronize()
+    return value
+
+
+def upload_pieces(session: Session, spec: Spec, pieces: Callable[[], Iterable[memoryview]]) -> Remote:
+    limit = session.limits[session.place(spec.place)]
+    if spec.nbytes > limit:  # the server would have to read it all to refuse it
+        raise OutOfMemoryError(
+            f"upload: out of memory on {spec.place}: {format_size(spec.nbytes)} asked for {spec}, "
+            f"and at most {format_size(limit)} is free"
+        )
+    value = Remote(next(session.ids), spec, session)
+    session.sites.append(site_of(value.id))
+    with progress.bar("upload", spec.nbytes) as bar:
+        uploads = [Upload(value.id, spec, lambda: bar.counting(pieces()))]
+        session.ask([("describe", next(session.ids), value.id)], uploads=uploads, counts=False)
+    if session.profile:
+        session.profile.bytes_up += spec.nbytes
+    return value
+
+
+def session_holding(values: Sequence[Value]) -> Session:
+    region = scope.get().region
+    for value in values:
+        if not isinstance(value, Remote) or (region is not None and not region.floating):
+            raise ProgramError(
+                f"cannot read a symbolic tensor ({value.spec}): it has no value until the program runs. "
+                "Fetch or return it, or branch on it with tw.static.cond"
+            )
+        if value.owner is not values[0].owner:
+            raise InvalidArgumentError("the tensors belong to different sessions")
+    return values[0].owner  # type: ignore[no-any-return]
+
+
+def into_memory(spec: Spec, fill: wire.Fill) -> Any:
+    array = np.empty(spec.shape, spec.dtype)
+    fill(wire.bytes_of(array))
+    return array
+
+
+def download(values: Sequence[Value], sink: Sink = into_memory, raises: bool = True) -> list[Any]:
+    """The values as new arrays, or as whatever `sink` makes of them, in one round trip."""
+    session = session_holding(values)
+    queries = [("get", next(session.ids), value.id) for value in values]
+    answers = session.ask(queries, download=functools.partial(_read_pieces, values, sink), raises=raises)
+    results = []
+    for value, (described, data) in zip(values, answers):
+        spec = _checked(value, described)
+        if type(data) is not bytes:
+            results.append(data[0])
+        elif sink is into_memory:
+            results.append(np.ndarray(spec.shape, spec.dtype, bytearray(data)))
+        else:
+            results.append(sink(spec, wire.filler([memoryview(data)])))
+        if session.profile:
+            session.profile.bytes_down += spec.nbytes
+    return results
+
+
+def _checked(value: Value, described: Any) -> Spec:
+    if described != value.spec.wire:
+        raise ProtocolError(f"the server holds {described} where the client expected {value.spec}")
+    return value.spec
+
+
+def _read_pieces(values: Sequence[Value], sink: Sink, results: Sequence[Any], fill: wire.Fill) -> list[Any]:
+    read = list(results)
+    with progress.bar("download", sum(value.spec.nbytes for value in values)) as bar:
+        for position, (value, (failure, answer)) in enumerate(zip(values, results)):
+            if failure is None and answer[1] is None:
+                read[position] = None, (answer[0], [sink(_checked(value, answer[0]), bar.counted(fill))])
+    return read

@@ -1,0 +1,132 @@
+"""Nested containers: lists, tuples, dicts and structured values, taken apart into leaves and put together again."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from tensorwire.structured import SelectedRows, TensorArray
+from tensorwire.tensor import Tensor
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, LimitError, brief
+from tensorwire_shared.limits import MAX_TREE_DEPTH
+
+# None for a leaf, or (type, what else it takes to rebuild one, the children's structures). It is hashable.
+Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
+
+
+def _children(node: Any) -> tuple[Any, Iterable[Any]] | None:
+    if isinstance(node, list | tuple | TensorArray):
+        return None, node
+    if isinstance(node, dict):
+        return tuple(node), node.values()
+    if isinstance(node, SelectedRows):
+        return node.height, (node.rows, node.value)
+    return None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _walk(tree, leaves, 0)
+
+
+def _walk(node: Any, leaves: list[Any], depth: int) -> Structure:
+    found = None if type(node) is Tensor else _children(node)
+    if found is None:
+        leaves.append(node)
+        return None
+    if depth >= MAX_TREE_DEPTH:
+        raise LimitError(f"containers may be nested {MAX_TREE_DEPTH} deep")
+    return type(node), found[0], tuple([_walk(child, leaves, depth + 1) for child in found[1]])
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, extra, children = structure
+    items = [_build(child, leaves) for child in children]
+    if issubclass(kind, dict):
+        return dict(zip(extra, items))
+    if kind is SelectedRows:
+        return SelectedRows.of_parts(items[0], items[1], extra)
+    if kind is TensorArray:
+        return TensorArray.of_parts(items)
+    return kind(*items) if hasattr(kind, "_fields") else tuple(items) if issubclass(kind, tuple) else items
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, list(map(fn, leaves)))
+
+
+def paths(structure: Structure, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The keys that lead to each leaf, in the order of the leaves."""
+    if structure is None:
+        yield prefix
+        return
+    kind, extra, children = structure
+    for key, child in zip(extra if issubclass(kind, dict) else range(len(children)), children):
+        yield from paths(child, (*prefix, key))
+
+
+def aligned(tree: Any, structure: Structure, what: str) -> list[Any]:
+    """What `tree` holds at each of a structure's leaves. Dicts may differ in order, and lists stand for tuples."""
+    if structure is None:
+        return [tree]
+    kind, extra, children = structure
+    found = _children(tree)
+    if issubclass(kind, dict):
+        items = [tree[key] for key in extra] if isinstance(tree, dict) and tree.keys() == set(extra) else None
+    else:
+        items = list(found[1]) if found is not None and found[0] == extra else None
+    if items is None or len(items) != len(children):
+        raise InvalidArgumentError(
+            f"{what} must keep one structure, and it differs at a {kind.__name__} of {len(children)}"
+        )
+    return [leaf for item, child in zip(items, children) for leaf in aligned(item, child, what)]
+
+
+_KINDS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, dict, TensorArray, SelectedRows)}
+
+
+def to_plain(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+    """A tree's tensors, and the rest as lists of plain values for JSON or msgpack. A number there counts a tensor."""
+    leaves, structure = flatten(tree)
+    tensors: list[Any] = []
+    remaining = iter(leaves)
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, str | int | float | None):
+            raise InvalidTypeError(f"only tensors, numbers, strings and None can be stored, not {brief(value)}")
+        return value
+
+    def encode(node: Structure) -> Any:
+        if node is not None:
+            name = next(name for name, kind in _KINDS.items() if issubclass(node[0], kind))
+            return [name, list(map(plain, node[1])) if name == "dict" else node[1], list(map(encode, node[2]))]
+        leaf = next(remaining)
+        if not is_tensor(leaf):
+            return ["value", plain(leaf)]
+        tensors.append(leaf)
+        return len(tensors) - 1
+
+    return tensors, encode(structure)
+
+
+def from_plain(plain: Any, tensors: list[Any]) -> Any:
+    leaves: list[Any] = []
+
+    def decode(node: Any, depth: int) -> Structure:
+        match node:
+            case int() if 0 <= node < len(tensors):
+                leaves.append(tensors[node])
+            case ["value", value]:
+                leaves.append(value)
+            case [str(name), extra, [*children]] if name in _KINDS and depth <= MAX_TREE_DEPTH:
+                return _KINDS[name], extra, tuple(decode(child, depth + 1) for child in children)
+            case _:
+                raise InvalidArgumentError(f"{brief(node)} does not describe a container of tensors")
+        return None
+
+    return unflatten(decode(plain, 0), leaves)

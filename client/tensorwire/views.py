@@ -1,0 +1,171 @@
+"""Views, on top of values that never change.
+
+A view remembers its root and the steps that took it. A write to it becomes a write to the root. Every write to a
+root makes its views stale, which frees their share of its storage, and a stale view is taken afresh when next used.
+"""
+
+import itertools
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorwire.dispatch import apply, local, strong
+from tensorwire.scope import EAGER, entering, grad_enabled, scope, setting
+from tensorwire.tensor import Tensor
+from tensorwire.values import Remote
+from tensorwire_shared.attributes import ELLIPSIS, OPERAND
+from tensorwire_shared.blocks import Block, Instruction
+from tensorwire_shared.calls import Call
+from tensorwire_shared.ops.indexing import WRITABLE_VIEWS
+
+
+class Step(NamedTuple):
+    name: str
+    numbers: tuple[int, ...]  # the op's operands after the first
+    attrs: dict[str, Any]
+
+
+class View(NamedTuple):
+    root: Tensor
+    steps: tuple[Step, ...]
+    tracked: bool  # taken with gradients enabled
+
+    @property
+    def writable(self) -> bool:
+        return all(step.name in WRITABLE_VIEWS for step in self.steps)
+
+    def block(self) -> Block:
+        """The steps, as the `view` attribute of setitem."""
+        ops = [
+            Instruction(Call(step.name, step.attrs), (n, *((number,) for number in step.numbers)), (n + 1,))
+            for n, step in enumerate(self.steps)
+        ]
+        return Block({0: self.root._value.spec.at(None)}, ops, [len(ops)])
+
+
+class Views:
+    """A root's views. The fresh ones are listed apart, so that a write costs nothing for one that is stale already."""
+
+    __slots__ = ("fresh", "every", "limit")
+
+    def __init__(self) -> None:
+        self.fresh: list[weakref.ref[Tensor]] = []
+        self.every: list[weakref.ref[Tensor]] = []
+        self.limit = 32
+
+    def add(self, view: Tensor) -> None:
+        reference = weakref.ref(view)
+        self.fresh.append(reference)
+        self.every.append(reference)
+        if len(self.every) > self.limit:
+            self.fresh, self.every = ([r for r in listed if r() is not None] for listed in (self.fresh, self.every))
+            self.limit = 2 * len(self.every) + 32
+
+
+class Stale(Tensor):
+    """What a view's class is while it has no value. Checking a flag instead would slow every op on every tensor."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_value", "_edge"):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        view = self._alias
+        source = view.root._value
+        with entering(None if isinstance(source, Remote) else source.owner), setting(grad_enabled, view.tracked):
+            fresh = replay(view.root, view.steps)
+        self._value, self._edge = fresh._value, fresh._edge
+        self.__class__ = Tensor  # type: ignore[assignment]
+        view.root._alias.fresh.append(weakref.ref(self))
+        return getattr(fresh, name)
+
+
+def view_of(x: Tensor) -> View | None:
+    return x._alias if type(x._alias) is View else None
+
+
+def root_of(x: Tensor) -> Tensor:
+    return x._alias.root if type(x._alias) is View else x
+
+
+def replay(root: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    for step in steps:
+        root = apply(step.name, root, *step.numbers, **step.attrs)
+    return root
+
+
+def take_view(name: str, x: Any, *numbers: int, **attrs: Any) -> Tensor:
+    """Apply a view op. It computes nothing, so it stays on its input's place even under a device_guard."""
+    if not isinstance(x, Tensor):
+        return apply(name, x, *numbers, **attrs)
+    if scope.get() is EAGER:
+        out = apply(name, x, *numbers, **attrs)
+    else:
+        x = strong(local(x))
+        with entering(scope.get().region):
+            out = apply(name, x, *numbers, **attrs)
+    source = view_of(x) or View(x, (), True)
+    return attach(
+        out, View(source.root, (*source.steps, Step(name, numbers, attrs)), source.tracked and grad_enabled.get())
+    )
+
+
+def attach(x: Tensor, view: View) -> Tensor:
+    x._alias = view
+    if view.root._alias is None:
+        view.root._alias = Views()
+    view.root._alias.add(x)
+    return x
+
+
+def make_stale(root: Tensor) -> None:
+    while root._alias is not None and root._alias.fresh:
+        view = root._alias.fresh.pop()()
+        if view is not None and type(view) is not Stale and root_of(view) is root:
+            view.__class__ = Stale
+            del view._value, view._edge
+
+
+def sever(x: Tensor) -> None:
+    """Make a view a tensor of its own."""
+    if view_of(x) is not None:
+        x._value  # noqa: B018  # a stale one has to be taken first
+        x._alias = None
+
+
+def sever_views(root: Tensor) -> None:
+    for reference in root._alias.every if root._alias is not None else ():
+        if (view := reference()) is not None and root_of(view) is root:
+            sever(view)
+
+
+def reshapes_as_view(x: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether NumPy could reshape `x` without a copy, if every tensor that is not a view were in C order."""
+    view = view_of(x)
+    if view is None or all(step.name == "reshape" for step in view.steps):
+        return True
+    # An array with the right strides and no memory, which is never read. Any size will do for an unknown one.
+    sizes = [5040 if size is None else size for size in view.root.shape]
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    ghost = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), sizes, strides)
+    try:
+        for name, numbers, attrs in itertools.chain(view.steps, [Step("reshape", (), {"shape": shape})]):
+            if name == "getitem":
+                ghost = ghost[_host_key(attrs["index"], numbers)]
+            elif name == "reshape":
+                ghost = ghost.reshape(attrs["shape"], copy=False)
+            elif name == "diagonal":
+                ghost = np.linalg.diagonal(ghost, **attrs)
+            elif name in ("permute_dims", "broadcast_to"):
+                ghost = getattr(np, name)(ghost, **attrs)
+    except (ValueError, IndexError):
+        return False
+    return True
+
+
+def _host_key(index: tuple[Any, ...], numbers: tuple[int, ...]) -> tuple[Any, ...]:
+    rest = iter(numbers)
+    entries = index if ELLIPSIS in index else (*index, ELLIPSIS)
+    return tuple(next(rest) if e == OPERAND else ... if e == ELLIPSIS else e and slice(*e) for e in entries)
