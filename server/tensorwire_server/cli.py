@@ -47,6 +47,9 @@ def serve(
     grace: str | None = _flag("SECONDS", "How long accepted work may take after SIGTERM. Default: 30."),
     tls_cert: str | None = _flag("FILE", "A certificate chain in PEM, to serve HTTPS."),
     tls_key: str | None = _flag("FILE", "Its private key."),
+    program: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="Serve a saved program to everyone. Repeatable.")
+    ] = None,
     optimise: bool | None = typer.Option(None, help="Fuse kernels and reuse buffers. Default: on.", show_default=False),
     with_parent: bool = typer.Option(False, hidden=True),
 ) -> None:
@@ -54,7 +57,8 @@ def serve(
     from tensorwire_server.serving import serve as run
     from tensorwire_server.settings import load_settings
 
-    settings = load_settings({name: value for name, value in context.params.items() if name != "with_parent"})
+    flags = {**context.params, "program": program or None, "with_parent": None}
+    settings = load_settings(flags)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tensorwire").setLevel(logging.ERROR if with_parent else logging.INFO)
     run(settings, with_parent)

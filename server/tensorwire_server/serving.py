@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
@@ -16,10 +17,11 @@ from tensorwire_server.backends import open_backends
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.http.app import create_app
 from tensorwire_server.http.guard import single_token
+from tensorwire_server.http.programs import Served
 from tensorwire_server.http.upgrade import UpgradingProtocol
 from tensorwire_server.settings import Settings
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
-from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_CONNECTIONS
+from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_CONNECTIONS, check_name
 
 log = logging.getLogger("tensorwire")
 _QUIET_TICKS = 3  # of 0.1 s: long enough for a client to ask for the result of the work that just finished
@@ -74,6 +76,18 @@ def _allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted if hard < 0 else min(hard, wanted)), hard))
 
 
+def _load_programs(engine: Engine, pairs: list[str]) -> None:
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not path or "/" in name or check_name(name, "a program's name") in engine.everyone.programs:
+            raise InvalidArgumentError(f"--program takes NAME=FILE, with each name once and no / in it, not {pair!r}")
+        try:
+            data = Path(path).expanduser().read_bytes()
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
+        engine.everyone.programs[name] = Served(engine, engine.everyone, data, path)
+
+
 def _exit_with_parent(engine: Engine) -> None:
     sys.stdin.buffer.raw.read()  # type: ignore[attr-defined]
     engine.close()
@@ -89,6 +103,7 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
         log.info("serving no GPU: %s", gpu_problem)
     engine = Engine(backends, gpu_problem, settings.memory_limit, settings.lease, settings.optimise)
     try:
+        _load_programs(engine, settings.program)
         authenticate = single_token(engine, settings.token.get_secret_value()) if settings.token else None
         config = uvicorn.Config(
             create_app(engine, authenticate),

@@ -30,6 +30,7 @@ class Settings(BaseSettings):
     grace: float = Field(30, ge=0, le=1e9)
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    program: Names = []
     optimise: bool = True
 
 

@@ -50,6 +50,7 @@ class Engine:
         self.lease = lease
         self.heartbeat = min(lease / 4, 5.0)
         self.users: dict[str, User] = {}
+        self.everyone = User("(everyone)", self.pools)  # owns the programs given by --program
         self.sessions: dict[str, Session] = {}
         self.turns = Turns()
         self.counters = Counters()

@@ -1,0 +1,213 @@
+"""Building, saving and loading programs."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from tensorwire import transfer, tree
+from tensorwire.autograd.functional import as_list, gradients_of
+from tensorwire.files.atomic import replacing
+from tensorwire.functions.arguments import integer
+from tensorwire.scope import entering, scope
+from tensorwire.session import Session
+from tensorwire.static.listing import listing
+from tensorwire.static.region import Region
+from tensorwire.static.runner import Runner
+from tensorwire.structured import SelectedRows, TensorArray
+from tensorwire.tensor import Tensor
+from tensorwire.values import Remote, Value
+from tensorwire.views import root_of
+from tensorwire_shared import dtypes
+from tensorwire_shared.blocks import Block, Instruction, prune
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
+from tensorwire_shared.limits import check_name
+from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.program_file import SavedProgram, Slot, decode
+from tensorwire_shared.specs import spec_of
+from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY
+
+
+class Program:
+    """Recorded ops. Build one under `program_guard`, and run it with an `Executor`.
+
+    An eager tensor that it uses is captured: each run reads its value then, and writes to it happen at each run.
+    """
+
+    def __init__(self) -> None:
+        self.region = Region()
+        self.feeds: dict[str, Slot] = {}
+        self.outputs: dict[str, Slot] = {}
+        self._loaded_writes: dict[int, int] = {}
+        self._resident: dict[Session, dict[int, Tensor]] = {}  # the constants and loaded weights, once uploaded
+        self._runner: Runner | None = None
+        self._needs: dict[tuple[int, ...], set[int]] = {}
+
+    @property
+    def ops(self) -> list[Instruction]:
+        return list(self.region.ops)
+
+    def output(self, name: str, value: Any) -> None:
+        """Name a tensor or structured value, so that it can be fetched by name and from a saved program."""
+        self.outputs[check_name(name, "an output's name")] = self.slot(value)
+
+    def slot(self, value: Any) -> Slot:
+        """Where a name, a tensor or a structured value is held."""
+        if isinstance(value, str):
+            if value not in self.outputs and value not in self.feeds:
+                named = ", ".join(self.outputs) or "none; name one with program.output()"
+                raise ProgramError(f"the program has no output {brief(value)}; it has {named}")
+            return self.outputs.get(value) or self.feeds[value]
+        if not isinstance(value, Tensor | TensorArray | SelectedRows):
+            raise InvalidTypeError(f"a program's result is a tensor or a structured value, not {brief(value)}")
+        parts = tree.flatten(value)[0]
+        for x in parts:
+            eager = isinstance(root_of(x)._value, Remote)
+            if not (id(root_of(x)) in self.region.captures if eager else x._value.owner is self.region):
+                raise ProgramError(f"this tensor is {'eager, and unused by this' if eager else 'from another'} program")
+        variables = tuple(self.region.local(x)._value.id for x in parts)
+        if isinstance(value, SelectedRows):
+            return Slot(SELECTED_ROWS, variables, value.height)
+        return Slot(DENSE if isinstance(value, Tensor) else TENSOR_ARRAY, variables)
+
+    def writes(self) -> dict[int, int]:
+        """Each captured tensor's variable that a run overwrites, and the variable that it gets."""
+        written = {c.initial._value.id: c.proxy._value.id for c in self.region.captures.values() if c.written}
+        return self._loaded_writes | written
+
+    def runner(self) -> Runner:
+        region, known = self.region, self._runner
+        if known is None or (len(known.block.ops), len(known.block.params)) != (len(region.ops), len(region.params)):
+            known = self._runner = Runner(Block(dict(region.params), region.ops))
+        return known
+
+    def needs(self, results: tuple[int, ...]) -> set[int]:
+        if results not in self._needs:
+            self._needs = {**dict(list(self._needs.items())[-63:]), results: prune(self.region.ops, results)[1]}
+        return self._needs[results]
+
+    def weights(self, session: Session, place: Place, needed: set[int]) -> dict[int, Tensor]:
+        """The tensors behind the parameters that are not fed. The program's own are brought to `place`."""
+        if session not in self._resident:
+            self._resident = {s: tensors for s, tensors in self._resident.items() if not s.closed} | {session: {}}
+        resident = self._resident[session]
+        for var in needed & self.region.constants.keys():
+            if var not in resident:
+                array, declared = self.region.constants[var], self.region.params[var]
+                resident[var] = Tensor(transfer.upload(session, array, declared.at(place)))
+            elif resident[var].place != place:
+                resident[var] = resident[var].copy_to(place, blocking=False).detach()
+        return resident | {c.initial._value.id: c.source for c in self.region.captures.values()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program with the present values of its captured tensors. An existing file is replaced atomically."""
+        region, writes = self.region, self.writes()
+        tensors = {
+            var: x for s, held in self._resident.items() if not s.closed for var, x in held.items() if var in writes
+        }
+        tensors |= {c.initial._value.id: c.source for c in region.captures.values()}
+        with entering(None):
+            arrays = transfer.download([x._value for x in tensors.values()]) if tensors else []
+        weights = region.constants | dict(zip(tensors, arrays))
+        for var, array in weights.items():
+            if (array.shape, array.dtype) != (region.params[var].shape, region.params[var].dtype):
+                raise ProgramError(f"a captured tensor is no longer {region.params[var]}, as the program needs")
+        block = Block({var: spec.at(None) for var, spec in region.params.items()}, region.ops)
+        key = tuple(x._value.id for x in region.key)
+        saved = SavedProgram(block, self.feeds, self.outputs, weights, writes, key, region.draws)
+        with replacing(path) as file:
+            packer = msgpack.Packer(autoreset=False)
+            packer.pack(saved.fields())
+            file.write(packer.getbuffer())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Program":
+        """Read a saved program. Its weights go to the executor's place when it first runs."""
+        saved, program = decode(Path(path).expanduser().read_bytes(), str(path)), cls()
+        region, block = program.region, saved.block
+        region.params, region.ops, region.constants = dict(block.params), list(block.ops), saved.weights
+        region.variables = 1 + max([-1, *block.params, *(var for op in block.ops for var in op.outputs)])
+        region.key = tuple(Tensor(Value(var, block.params[var], region)) for var in saved.key)
+        region.draws = saved.draws
+        program.feeds, program.outputs, program._loaded_writes = saved.feeds, saved.outputs, saved.writes
+        return program
+
+    def __str__(self) -> str:
+        return listing(Block(self.region.params, self.region.ops), self.feeds, self.outputs, self.writes())
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self.region.ops)} ops, feeds {list(self.feeds)}, outputs {list(self.outputs)}>"
+
+
+_default = Program()
+_building: dict[Region, Program] = {}
+
+
+def default_main_program() -> Program:
+    """The program of the enclosing `program_guard`, or else the default one."""
+    region = scope.get().region
+    return _default if region is None else _building.get(region.lineage[0], _default)
+
+
+@contextlib.contextmanager
+def program_guard(program: Program | None = None) -> Iterator[Program]:
+    """Record the ops inside into `program`, by default the default one, instead of running them."""
+    program = default_main_program() if program is None else program
+    outermost = program.region not in _building
+    _building[program.region] = program
+    try:
+        with entering(program.region, scope.get().place):
+            yield program
+    finally:
+        if outermost:
+            _building.pop(program.region, None)
+
+
+def data(
+    name: str,
+    shape: Sequence[Any],
+    dtype: Any = None,
+    *,
+    layout: Layout | str = Layout.NCHW,
+    kind: type = Tensor,
+) -> Any:
+    """Declare an input, to be fed by name. A size of None, or -1, may differ from run to run.
+
+    With `kind=tw.SelectedRows`, `shape` is the dense one. With `kind=tw.TensorArray`, it is a list of the items' shapes.
+    """
+    program, dtype = default_main_program(), dtypes.as_dtype("float64" if dtype is None else dtype)
+    if scope.get().region not in (None, program.region):
+        raise ProgramError("data() belongs at the top level of a program, not in a branch, a loop or a jit function")
+    if check_name(name, "an input's name") in program.feeds:
+        raise ProgramError(f"the program already has an input named {name!r}")
+
+    def declare(sizes: Any, dtype: dtypes.DType = dtype) -> Tensor:
+        sizes = tuple(
+            None if n is None or n == -1 else integer(n) for n in (sizes if hasattr(sizes, "__iter__") else [sizes])
+        )
+        return program.region.parameter(spec_of(sizes, dtype, None, Layout(layout)))
+
+    value: Any
+    if kind is Tensor:
+        value = declare(shape)
+    elif kind is TensorArray:
+        value = TensorArray(map(declare, shape))
+    elif kind is SelectedRows and len(shape) and shape[0] not in (None, -1):
+        height = integer(shape[0])
+        value = SelectedRows(declare([None], dtypes.int64), declare([None, *shape[1:]]), height)
+    else:
+        raise InvalidArgumentError("data: the kind is Tensor, TensorArray, or SelectedRows with a fixed height")
+    program.feeds[name] = program.slot(value)
+    return value
+
+
+def gradients(targets: Any, inputs: Any, target_gradients: Any = None) -> list[Any]:
+    """Add ops for the gradient of the sum of `targets` with respect to each of `inputs`, or None where it has none."""
+    first = targets[0] if isinstance(targets, list | tuple) and targets else targets
+    if not isinstance(first, Tensor) or isinstance(first._value, Remote):
+        raise ProgramError("static.gradients takes a program's tensors; for eager ones use tw.grad")
+    with entering(first._value.owner):
+        return gradients_of(as_list(targets, "targets"), as_list(inputs, "inputs"), target_gradients, True, True)
