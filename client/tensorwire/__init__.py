@@ -5,9 +5,10 @@ from math import e, inf, nan, pi
 from tensorwire.tensor import Tensor  # first, since it sets the order in which the rest is loaded
 
 # isort: split
-from tensorwire import random
+from tensorwire import fft, linalg, nn, optim, random, static
 from tensorwire.autograd.function import Function
 from tensorwire.autograd.functional import grad, value_and_grad
+from tensorwire.files import load, save
 from tensorwire.functions.arithmetic import (
     abs,
     add,
@@ -54,6 +55,7 @@ from tensorwire.functions.creation import (
     zeros_like,
 )
 from tensorwire.functions.data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
+from tensorwire.functions.einstein import einsum
 from tensorwire.functions.indexing import scatter_add, take, take_along_axis
 from tensorwire.functions.linear_algebra import dot, matmul, matrix_transpose, tensordot, vecdot
 from tensorwire.functions.logic import (
@@ -215,17 +217,18 @@ __all__ = [
     "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays",
     "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip", "complex128", "complex64", "concat", "conj",
     "connect", "copy_to", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum",
-    "current_session", "device_guard", "diff", "divide", "dot", "e", "empty", "empty_like", "enable_grad", "equal",
-    "erf", "exp", "expand_dims", "expm1", "eye", "finfo", "flip", "float16", "float32", "float64", "floor",
-    "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag",
-    "increment", "inf", "int16", "int32", "int64", "int8", "isdtype", "isfinite", "isin", "isinf", "isnan", "less",
-    "less_equal", "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
-    "multiply", "nan", "negative", "newaxis", "nextafter", "no_grad", "nonzero", "not_equal", "ones", "ones_like",
-    "pad", "permute_dims", "pi", "positive", "pow", "prod", "random", "real", "reciprocal", "remainder", "repeat",
-    "reshape", "result_type", "roll", "round", "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh", "sort",
-    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "synchronize", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "to_layout", "to_numpy", "top_k", "tril", "triu", "trunc",
-    "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
-    "value_and_grad", "var", "vecdot", "where", "zeros", "zeros_like",
+    "current_session", "device_guard", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like", "enable_grad",
+    "equal", "erf", "exp", "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float16", "float32", "float64",
+    "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal", "hypot", "iinfo",
+    "imag", "increment", "inf", "int16", "int32", "int64", "int8", "isdtype", "isfinite", "isin", "isinf", "isnan",
+    "less", "less_equal", "linalg", "linspace", "load", "log", "log10", "log1p", "log2", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid",
+    "min", "minimum", "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero",
+    "not_equal", "ones", "ones_like", "optim", "pad", "permute_dims", "pi", "positive", "pow", "prod", "random", "real",
+    "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "save", "scatter_add",
+    "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "sqrt", "square", "squeeze", "stack", "static", "std",
+    "subtract", "sum", "swapaxes", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
+    "to_layout", "to_numpy", "top_k", "tril", "triu", "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "where", "zeros",
+    "zeros_like",
 ]  # fmt: skip

@@ -6,6 +6,7 @@ from tensorwire_server.backends.kernels import (  # noqa: F401
     indexing,
     linalg,
     manipulation,
+    nn,
     random,
     reductions,
     searching,

@@ -1,7 +1,15 @@
 """Matrix kernels."""
 
+import contextlib
+from typing import Any
+
+import numpy as np
+
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.kernels.table import Context, cast_bytes, kernel
+from tensorwire_shared import dtypes
+from tensorwire_shared.ops.fft import transform_sizes
+from tensorwire_shared.ops.linalg import parse_einsum
 
 
 @kernel("matmul", extra=cast_bytes)
@@ -11,3 +19,74 @@ def matmul(k: Context, x1: Array, x2: Array) -> Array:
         # One large product is much faster than a stack of small ones.
         return (x1.reshape(-1, x1.shape[-1]) @ x2).reshape(*x1.shape[:-1], x2.shape[1])
     return x1 @ x2
+
+
+def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
+    """Call a function of `linalg`, so that a failure raises and an empty input is no trouble on any back end."""
+    dtype = dtypes.promote(*(dtypes.inexact(x.dtype) for x in matrices))
+    if not all(x.size for x in matrices):
+        found = getattr(np.linalg, name)(*(np.zeros(x.shape, dtype) for x in matrices), **options)
+        return tuple(map(k.xp.asarray, found)) if isinstance(found, tuple) else k.xp.asarray(found)
+    with contextlib.nullcontext() if "det" in name else k.backend.solver_errors():  # a determinant may be zero
+        return getattr(k.xp.linalg, name)(*(k.cast(x, dtype) for x in matrices), **options)
+
+
+@kernel("inv", "det", "slogdet", "eigvalsh", "eigh", "eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
+def _decompose(k: Context, x: Array, **options: Any) -> Any:
+    return _solver(k, k.name, x, **options)
+
+
+@kernel("svdvals", workspace=2, extra=cast_bytes)
+def _svdvals(k: Context, x: Array) -> Array:
+    return _solver(k, "svd", x, compute_uv=False)
+
+
+def _adjoint(k: Context, x: Array) -> Array:
+    return k.xp.conj(x).swapaxes(-1, -2)
+
+
+@kernel("cholesky", workspace=3)
+def _cholesky(k: Context, x: Array, *, upper: bool) -> Array:
+    return _adjoint(k, _solver(k, "cholesky", _adjoint(k, x))) if upper else _solver(k, "cholesky", x)
+
+
+@kernel("solve", workspace=3, extra=lambda k, attrs: k.out.nbytes * k.inputs[0].shape[-1] * (k.out.ndim > 2))
+def _solve(k: Context, x1: Array, x2: Array) -> Array:
+    right = x2[:, None] if x2.ndim == 1 else x2
+    batch = np.broadcast_shapes(x1.shape[:-2], right.shape[:-2])
+    solution = _solver(k, "solve", *(k.xp.broadcast_to(x, batch + x.shape[-2:]) for x in (x1, right)))
+    return solution[..., 0] if x2.ndim == 1 else solution
+
+
+@kernel("pinv", workspace=6)
+def _pinv(k: Context, x: Array, rtol: Any) -> Array:
+    u, s, vh = _solver(k, "svd", x, full_matrices=False)
+    kept = s > k.cast(rtol, s.dtype)[..., None] * s[..., :1]
+    return _adjoint(k, (u * k.xp.where(kept, 1 / s, s.dtype.type(0))[..., None, :]) @ vh)
+
+
+@kernel("cofactor", workspace=6)
+def _cofactor(k: Context, x: Array) -> Array:
+    """Through the singular values, since det(x) * inv(x).T fails for a singular matrix."""
+    xp = k.xp
+    u, s, vh = _solver(k, "svd", x, full_matrices=False)
+    others = xp.where(xp.eye(s.shape[-1], dtype=bool), s.dtype.type(1), s[..., None, :]).prod(axis=-1)
+    phase = k.cast(_solver(k, "det", u) * _solver(k, "det", vh))
+    return phase[..., None, None] * xp.conj((u * others[..., None, :]) @ vh)
+
+
+@kernel("einsum", workspace=2, extra=cast_bytes)
+def _einsum(k: Context, *operands: Array, equation: str) -> Array:
+    terms, result = parse_einsum(equation, [x.ndim for x in operands])
+    if not all(x.size for x in operands):
+        return k.xp.zeros(k.out.shape, dtype=k.dtype)
+    return k.xp.einsum(f"{','.join(terms)}->{result}", *map(k.cast, operands), optimize=len(operands) > 1)
+
+
+@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3)
+def _transform(k: Context, x: Array, *, s: Any, axes: Any, norm: str) -> Array:
+    s, axes = transform_sizes(k.name, x.shape, s, axes)
+    if not x.size or not axes:
+        return x if not axes else k.xp.zeros(k.out.shape, dtype=k.dtype)
+    x = k.cast(x, dtypes.real_of(k.dtype) if k.name == "rfftn" else dtypes.complex_of(k.dtype))
+    return getattr(k.xp.fft, k.name)(x, s=s, axes=axes, norm=norm)

@@ -1,0 +1,70 @@
+"""NumPy's .npy and .npz."""
+
+import functools
+import itertools
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tensorwire.files.streams import Stored, contents
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidTypeError
+
+MAGIC = b"\x93NUMPY"
+STRUCTURE = "__tensorwire__"  # a member that holds, as bytes of JSON, how the others were nested
+
+
+def _write_header(file: IO[bytes], x: Any) -> None:
+    if x.dtype == dtypes.bfloat16:
+        raise InvalidTypeError("NumPy's formats cannot hold bfloat16; save it as .safetensors")
+    fields: Any = {"descr": dtypes.as_dtype(x.dtype).str, "fortran_order": False, "shape": x.shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+
+
+def write_npy(file: IO[bytes], named: dict[str, Any], structure: str | None) -> None:
+    (x,) = named.values()
+    _write_header(file, x)
+    file.writelines(piece for _, piece in contents([x]))
+
+
+def write_npz(file: IO[bytes], named: dict[str, Any], structure: str | None) -> None:
+    if structure is not None:
+        named = {**named, STRUCTURE: np.frombuffer(structure.encode(), np.uint8)}
+    with zipfile.ZipFile(file, "w") as archive:
+        groups = itertools.groupby(contents(named.values()), key=lambda pair: pair[0])
+        for (name, x), (_, pieces) in zip(named.items(), groups):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_header(member, x)
+                member.writelines(piece for _, piece in pieces)
+
+
+def _stored(opener: Callable[[], IO[bytes]], size: int) -> Stored:
+    with opener() as file:
+        first = np.lib.format.read_magic(file) == (1, 0)
+        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+            file
+        )
+        stored = Stored(shape, dtype, opener, file.tell(), fortran)
+    dtypes.as_dtype(dtype)
+    if stored.offset + stored.nbytes > size:
+        raise ValueError("the file is truncated")
+    return stored
+
+
+def read_npy(path: Path) -> Stored:
+    return _stored(lambda: open(path, "rb"), path.stat().st_size)
+
+
+def read_npz(archive: zipfile.ZipFile) -> tuple[dict[str, Stored], str | None]:
+    stored = {
+        member.filename.removesuffix(".npy"): _stored(functools.partial(archive.open, member), member.file_size)
+        for member in archive.infolist()
+        if not member.is_dir()
+    }
+    if (structure := stored.pop(STRUCTURE, None)) is None:
+        return stored, None
+    with structure.open() as file:
+        return stored, file.read()[structure.offset :].decode()

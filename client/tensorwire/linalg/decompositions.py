@@ -1,0 +1,183 @@
+"""Matrix decompositions.
+
+Eigenvectors and singular vectors are fixed only up to a sign or phase, and only where their values are distinct.
+Their gradients are right for a loss that does not depend on that choice.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import conjugate
+from tensorwire.autograd.tape import gradient
+from tensorwire.dispatch import apply, dispatch
+from tensorwire.functions.arguments import Operand
+from tensorwire.functions.linear_algebra import adjoint
+from tensorwire.linalg.solvers import identity, solve
+from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import GradientError
+from tensorwire_shared.ops.shapes import known
+
+Grads = Sequence[Tensor | None]
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def _diagonal_matrix(values: Tensor) -> Tensor:
+    return values[..., None, :] * identity(values)
+
+
+def _over_gaps(numerator: Tensor, values: Tensor) -> Tensor:
+    """Element (i, j) divided by values[j] - values[i], and 0 where those are equal."""
+    gaps = values[..., None, :] - values[..., :, None]
+    return tw.where(gaps == 0, 0, numerator / tw.where(gaps == 0, 1, gaps))
+
+
+def _skew(x: Tensor) -> Tensor:
+    return x - adjoint(x)
+
+
+def _right_divide(x: Tensor, divisor: Tensor) -> Tensor:
+    """x @ inv(divisor)."""
+    return solve(divisor.mT, x.mT).mT
+
+
+def _halved_diagonal(x: Tensor) -> Tensor:
+    return x * (1 - identity(x) / 2)
+
+
+def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
+    """The lower triangular L for which L @ L^H is `x`, or with `upper` that L^H. Its gradient is Hermitian."""
+    return apply("cholesky", x, upper=bool(upper))
+
+
+def _cholesky_gradient(g: Tensor, out: Tensor, upper: bool) -> Tensor:
+    g, lower = (adjoint(g), adjoint(out)) if upper else (g, out)
+    half = _right_divide(solve(adjoint(lower), _halved_diagonal(tw.tril(adjoint(lower) @ g))), lower)
+    return (half + adjoint(half)) / 2
+
+
+gradient("cholesky", _cholesky_gradient)
+
+
+def eigh(x: Operand, /) -> EigResult:
+    """The eigenvalues, ascending, and the eigenvectors, as columns, of a Hermitian matrix. Its gradient is Hermitian."""
+    return EigResult(*dispatch("eigh", [x], {}))
+
+
+def _eigh_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
+    values, vectors = outs
+    inner = tw.zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
+    if gs[1] is not None:
+        inner = inner + _over_gaps(_skew(adjoint(vectors) @ gs[1]) / 2, values)
+    return vectors @ inner @ adjoint(vectors)
+
+
+def eigvalsh(x: Operand, /) -> Tensor:
+    """The eigenvalues of a Hermitian matrix, ascending."""
+    return apply("eigvalsh", x)
+
+
+gradient("eigh", _eigh_gradient)
+gradient("eigvalsh", lambda g, x: _eigh_gradient([g, None], eigh(x)))
+
+
+def eig(x: Operand, /) -> EigResult:
+    """The eigenvalues and the eigenvectors, as columns. Both are always complex."""
+    return EigResult(*dispatch("eig", [x], {}))
+
+
+def _eig_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
+    values, vectors = outs
+    back = adjoint(vectors)
+    inner = tw.zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
+    if gs[1] is not None:
+        turned = back @ gs[1]
+        stretch = tw.real(apply("diagonal", turned))[..., None, :]  # lost, since the vectors keep length 1
+        inner = inner + _over_gaps(turned - (back @ vectors) * stretch, conjugate(values))
+    return solve(back, inner @ back)
+
+
+def eigvals(x: Operand, /) -> Tensor:
+    """The eigenvalues, always complex."""
+    return apply("eigvals", x)
+
+
+gradient("eig", _eig_gradient)
+gradient("eigvals", lambda g, x: _eig_gradient([g, None], eig(x)))
+
+
+def qr(x: Operand, /, mode: str = "reduced") -> QRResult:
+    """Q with orthonormal columns and upper triangular R. With mode "complete", Q is square."""
+    return QRResult(*dispatch("qr", [x], {"mode": mode}))
+
+
+def _qr_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
+    q, r = outs
+    inner, columns = known(r.shape[-2:], "the gradient of qr")
+    if inner > columns:
+        raise GradientError(
+            'qr: the extra columns of mode "complete" are arbitrary and have no gradient; use "reduced"'
+        )
+    gq, gr = (tw.zeros_like(out) if g is None else g for g, out in zip(gs, outs))
+    mixed = gr @ adjoint(r) - adjoint(q) @ gq
+    if inner == columns:
+        upper = _halved_diagonal(tw.triu(mixed))
+        return _right_divide(q @ (upper + adjoint(upper)) + gq, adjoint(r))
+    square = _right_divide(q @ _halved_diagonal(tw.tril(_skew(-mixed))), adjoint(r[..., :inner]))
+    return tw.pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
+
+
+gradient("qr", _qr_gradient)
+
+
+def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
+    """U, the singular values S, descending, and Vh. The extra vectors of `full_matrices` take no gradient."""
+    return SVDResult(*dispatch("svd", [x], {"full_matrices": bool(full_matrices)}))
+
+
+def _svd_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
+    rank = known(outs[1].shape[-1:], "the gradient of svd")[0]
+    u, s, vh = outs[0][..., :rank], outs[1], outs[2][..., :rank, :]
+    inner = _diagonal_matrix(tw.zeros_like(s) if gs[1] is None else gs[1])
+    by_column, by_row, safe = s[..., None, :], s[..., :, None], tw.where(s == 0, 1, s)
+    outside = []
+    if gs[0] is not None:
+        gu = gs[0][..., :rank]
+        turned = adjoint(u) @ gu
+        inner = inner + _over_gaps(_skew(turned) * by_column, s * s)
+        if dtypes.KIND[u.dtype] == "c":
+            inner = inner + _diagonal_matrix(apply("diagonal", _skew(turned)) / (2 * safe))
+        if u.shape[-2] != rank:
+            outside.append(((gu - u @ turned) / safe[..., None, :]) @ vh)
+    if gs[2] is not None:
+        gvh = gs[2][..., :rank, :]
+        turned = vh @ adjoint(gvh)
+        inner = inner + _over_gaps(by_row * _skew(turned), s * s)
+        if vh.shape[-1] != rank:
+            outside.append(u @ ((gvh - adjoint(turned) @ vh) / safe[..., :, None]))
+    return sum(outside, u @ inner @ vh)
+
+
+def svdvals(x: Operand, /) -> Tensor:
+    """The singular values, descending."""
+    return apply("svdvals", x)
+
+
+gradient("svd", _svd_gradient)
+gradient("svdvals", lambda g, x: _svd_gradient([None, g, None], svd(x, full_matrices=False)))

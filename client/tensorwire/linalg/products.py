@@ -1,0 +1,108 @@
+"""Diagonals, norms and small products."""
+
+import math
+from typing import Any
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import filled, restore_axes
+from tensorwire.autograd.tape import Like, gradient
+from tensorwire.dispatch import apply
+from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
+from tensorwire.functions.linear_algebra import pair
+from tensorwire.functions.statistical import Axes, extreme_gradient, reduce
+from tensorwire.linalg.decompositions import svdvals
+from tensorwire.linalg.solvers import default_cutoff
+from tensorwire.tensor import Tensor
+from tensorwire.views import take_view
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError, brief
+from tensorwire_shared.ops.shapes import check_rank
+
+
+def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
+    """A diagonal of each matrix, as a read-only view. A positive offset is above the main one."""
+    return take_view("diagonal", x, offset=integer(offset))
+
+
+def _diagonal_gradient(g: Tensor, x_like: Like, offset: int) -> Tensor:
+    along = tw.arange(g.shape[-1], device=g.place)
+    rows, columns = along + max(-offset, 0), along + max(offset, 0)
+    return apply("scatter_add", filled("zeros", x_like), g, rows, columns, index=("...", "operand", "operand"))
+
+
+gradient("diagonal", _diagonal_gradient)
+
+
+def trace(x: Operand, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    """The sum of a diagonal of each matrix."""
+    return tw.sum(diagonal(x, offset=offset), -1, dtype=dtype)
+
+
+def outer(x1: Operand, x2: Operand, /) -> Tensor:
+    """The outer product of two vectors."""
+    x1, x2 = pair(x1, x2)
+    for x in x1, x2:
+        check_rank(x._value.spec, 1, 1, "each input of outer")
+    return x1[:, None] * x2  # type: ignore[no-any-return]
+
+
+def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
+    """The cross product of 3-element vectors along an axis."""
+    x1, x2 = (tw.moveaxis(x, axis, -1) for x in pair(x1, x2))
+    if not x1.shape[-1] == x2.shape[-1] == 3:
+        raise InvalidArgumentError(f"cross: the vectors must have 3 elements, not {x1.shape[-1]} and {x2.shape[-1]}")
+    product = tw.roll(x1, -1, -1) * tw.roll(x2, 1, -1) - tw.roll(x1, 1, -1) * tw.roll(x2, -1, -1)
+    return tw.moveaxis(product, -1, axis)
+
+
+def vector_norm(x: Operand, /, *, axis: Integers | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+    """The `ord`-norm over the axes, by default all. Its gradient at zero is zero."""
+    return reduce("vector_norm", x, axis, keepdims, ord=float(ord))
+
+
+def _vector_norm_gradient(g: Tensor, x: Tensor, out: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
+    if math.isinf(ord):
+        return extreme_gradient(g, abs(x), out, axis, keepdims) * tw.sign(x)
+    g, norm = restore_axes(g, x, axis, keepdims), restore_axes(tw.where(out == 0, 1, out), x, axis, keepdims)
+    if ord in (0, 1, 2):
+        return g * (x / norm if ord == 2 else tw.sign(x) * ord)
+    return g * tw.sign(x) * (tw.where(x == 0, 1, abs(x)) / norm) ** (ord - 1)
+
+
+gradient("vector_norm", _vector_norm_gradient)
+
+
+def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    """A norm of each matrix. `ord` is "fro", "nuc", or 1, 2 or inf with either sign."""
+    x = tensor(x)
+    check_rank(x._value.spec, 2, what="a matrix")
+    if ord == "fro":
+        result = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        result = tw.sum(svdvals(x), -1)
+    elif ord in (1, -1, 2, -2, math.inf, -math.inf):
+        lengths = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
+        result = vector_norm(lengths, axis=-1, ord=math.copysign(math.inf, ord))
+    else:
+        raise InvalidArgumentError(f"matrix_norm: {brief(ord)} is not a matrix norm")
+    return result[..., None, None] if keepdims else result
+
+
+def norm(x: Operand, ord: Any = None, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
+    """As numpy.linalg.norm: a matrix norm if `ord` is given for two axes, and otherwise a vector norm."""
+    x = tensor(x)
+    axes = tuple(range(x.ndim)) if axis is None else integers(axis)
+    if ord is None or len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    result = matrix_norm(tw.moveaxis(x, axes, (-2, -1)), ord=ord)
+    return (
+        restore_axes(result, x, axes, False) if keepdims and result.ndim else result[None, None] if keepdims else result
+    )
+
+
+def matrix_rank(x: Operand, /, *, rtol: Any = None) -> Tensor:
+    """How many singular values exceed `rtol` times the largest: by default, size times eps."""
+    x = tensor(x)
+    values = svdvals(x)
+    cutoff = default_cutoff(x) if rtol is None else rtol[..., None] if getattr(rtol, "ndim", 0) else rtol
+    return tw.sum(values > values[..., :1] * cutoff, -1, dtype=dtypes.int64)

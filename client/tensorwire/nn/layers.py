@@ -1,0 +1,130 @@
+"""Layers and losses."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorwire as tw
+from tensorwire.autograd.shaping import conjugate, filled
+from tensorwire.autograd.tape import Like, gradient
+from tensorwire.dispatch import apply
+from tensorwire.functions.arguments import Operand, integer, tensor
+from tensorwire.functions.linear_algebra import right_gradient
+from tensorwire.nn.activations import softmax, softmax_gradient
+from tensorwire.random import next_key
+from tensorwire.structured import SelectedRows
+from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError
+
+
+def linear(input: Operand, weight: Operand, bias: Operand = None) -> Tensor:
+    """input @ weight.T + bias, for a weight of shape (outputs, inputs)."""
+    return apply("linear", input, weight) if bias is None else apply("linear", input, weight, bias)
+
+
+def _weight_gradient(g: Tensor, x: Tensor, y_like: Like) -> Tensor:
+    return right_gradient(conjugate(x), conjugate(g), y_like)
+
+
+gradient("linear", lambda g, y: g @ conjugate(y), _weight_gradient, lambda g: g)
+
+
+def embedding(ids: Operand, weight: Operand, sparse: bool = False) -> Tensor:
+    """The rows of `weight` at `ids`, which cannot be negative. With `sparse`, its gradient is a SelectedRows."""
+    return apply("embedding", ids, weight, sparse=bool(sparse))
+
+
+def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Any:
+    if not sparse:
+        return tw.scatter_add(filled("zeros", y_like), x, g)
+    rows = tw.reshape(x.astype(dtypes.int64, copy=False), -1)
+    count = -1 if rows.size is None else rows.size
+    return SelectedRows.of_parts(rows, tw.reshape(g, (count, *y_like.shape[1:])), integer(y_like.shape[0]))
+
+
+gradient("embedding", None, _embedding_gradient)
+
+
+def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
+    """Normalise over the last axes (as many as the weight has, or one) to mean 0 and variance 1, then scale and shift."""
+    return apply("layer_norm", x, 1 if weight is None else weight, 0 if bias is None else bias, eps=float(eps))
+
+
+def _normalised(x: Tensor, likes: Sequence[Any], eps: float) -> tuple[Tensor, Tensor, range]:
+    axes = range(-max(1, *(getattr(like, "ndim", 0) for like in likes[1:])), 0)
+    x = x.astype(dtypes.working(x.dtype), copy=False)
+    spread = tw.sqrt(tw.var(x, axes, keepdims=True) + eps)
+    return (x - tw.mean(x, axes, keepdims=True)) / spread, spread, axes
+
+
+def _layer_norm_gradient(g: Tensor, x: Tensor, y: Any, likes: Sequence[Any], eps: float) -> Tensor:
+    (unit, spread, axes), g = _normalised(x, likes, eps), g * y
+    return (g - tw.mean(g, axes, keepdims=True) - unit * tw.mean(g * unit, axes, keepdims=True)) / spread
+
+
+gradient("layer_norm", _layer_norm_gradient, lambda g, x, likes, eps: g * _normalised(x, likes, eps)[0], lambda g: g)
+
+
+def dropout(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
+    """While training, zero each element with probability `p`, and divide the rest by 1 - p."""
+    x, p = tensor(input), float(p)
+    if not 0 <= p <= 1:
+        raise InvalidArgumentError(f"dropout: p must be between 0 and 1, not {p}")
+    return apply("dropout", x, *next_key(x), p=p) if training and p else x
+
+
+gradient("dropout", lambda g, keys, p: apply("dropout", g, *keys, p=p))
+
+
+def cross_entropy(logits: Operand, labels: Operand, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    """The negative log-probability of integer labels, with the classes on the last axis of `logits`.
+
+    A row whose label is `ignore_index` adds nothing, and is not counted in the mean. `reduction` is "mean", "sum" or
+    "none".
+    """
+    return apply("cross_entropy", logits, labels, ignore_index=integer(ignore_index), reduction=reduction)
+
+
+def _cross_entropy_gradient(g: Tensor, x: Tensor, y: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    counted, wide = y != ignore_index, dtypes.working(g.dtype)
+    weights = tw.where(counted, g / tw.sum(counted, dtype=wide) if reduction == "mean" else g, 0)
+    chosen = y[..., None] == tw.arange(x.shape[-1], device=g.place)
+    return (softmax(x.astype(wide, copy=False)) - chosen) * weights[..., None]
+
+
+gradient("cross_entropy", _cross_entropy_gradient)
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(query @ key.mT * scale + mask) @ value, with arguments as in PyTorch.
+
+    A bool mask is true where attention is allowed; a float one is added. `is_causal` lets query i see keys 0 to i.
+    `scale` defaults to 1 / sqrt(query.shape[-1]). With `enable_gqa`, key and value may have fewer heads.
+    """
+    query, key, value = tensor(query), tensor(key), tensor(value)
+    if enable_gqa:
+        key, value = (tw.repeat(x, integer(query.shape[-3]) // integer(x.shape[-3]), axis=-3) for x in (key, value))
+    scale = 1 / math.sqrt(integer(query.shape[-1]) or 1) if scale is None else float(scale)
+    final = tw.result_type(query, key, value)
+    query = query.astype(dtypes.working(query.dtype), copy=False)  # so that 16-bit floats are rounded only at the end
+    masks = [] if attn_mask is None else [attn_mask]
+    weights = apply("attention_weights", query, key, *masks, scale=scale, is_causal=bool(is_causal))
+    return (dropout(weights, dropout_p) @ value).astype(final, copy=False)
+
+
+gradient(
+    "attention_weights",
+    lambda g, y, out, scale: (softmax_gradient(g, out, -1) @ y) * scale,
+    lambda g, x, out, scale: (softmax_gradient(g, out, -1).mT @ x) * scale,
+    lambda g, out: softmax_gradient(g, out, -1),
+)
