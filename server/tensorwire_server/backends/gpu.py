@@ -8,8 +8,10 @@ a fixed size: each starts after an event on the default stream, and holds its ar
 import contextlib
 import importlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,13 +34,31 @@ cupyx: Any = None
 def count_gpus() -> int:
     """How many devices there are. Raises with the cause where there is none."""
     global cupy, cupyx
+    os.environ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"] = "0"  # all ordering here rests on one shared default stream
     try:
         cupy, cupyx = importlib.import_module("cupy"), importlib.import_module("cupyx")
-        return int(cupy.cuda.runtime.getDeviceCount())
-    except ModuleNotFoundError:
-        raise UnavailableError("CuPy is not installed; install Tensorwire's cuda12 or cuda13 extra") from None
+        count = int(cupy.cuda.runtime.getDeviceCount())
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            raise UnavailableError("CuPy is not installed; install Tensorwire's cuda12 or cuda13 extra") from None
         raise UnavailableError(f"CUDA is not usable: {_one_line(error)}") from None
+    if not count:
+        raise UnavailableError("CUDA sees no device")
+    return count
+
+
+def array_namespace() -> Any:
+    """array-api-compat's CuPy, with the functions replaced whose results would differ from NumPy's."""
+    compat = importlib.import_module("array_api_compat.cupy")
+
+    def asarray(obj: Any, /, *, dtype: Any = None) -> Array:
+        if isinstance(obj, cupy.ndarray) or np.ndim(obj):
+            return cupy.asarray(obj, dtype=dtype)
+        value = np.asarray(obj, dtype)[()]
+        return cupy.full((), value, dtype=value.dtype)  # cupy.asarray clears a 0-d zero, and so loses its sign
+
+    # The wrapper of sign waits for the device, and gives NaN for a complex infinity.
+    return SimpleNamespace(**{**vars(compat), "asarray": asarray, "sign": cupy.sign})
 
 
 def _one_line(error: Exception) -> str:
@@ -60,11 +80,11 @@ class GpuBackend(Backend):
             # A device can be counted while NVRTC or cuBLAS fails to load, so try one kernel of each.
             probe = cupy.ones((2, 2), dtype=np.float32)
             cupy.matmul(probe + probe, probe).get()
+            self.xp = array_namespace()
+            self.special = importlib.import_module("cupyx.scipy.special")
+            self._stream = cupy.cuda.Stream(non_blocking=True)
         except Exception as error:
             raise UnavailableError(f"cannot use {place}: {_one_line(error)}") from None
-        self.xp = importlib.import_module("array_api_compat.cupy")
-        self.special = importlib.import_module("cupyx.scipy.special")
-        self._stream = cupy.cuda.Stream(non_blocking=True)
         self._copier = ThreadPoolExecutor(1, f"copy-{place}", self._device.use)
 
     def describe(self) -> str:
@@ -93,7 +113,8 @@ class GpuBackend(Backend):
         if spec.nbytes > STAGING_BYTES:
             return super().from_bytes(spec, data)
         self._device.use()
-        return cupy.asarray(np.ndarray(spec.shape, spec.dtype, data), blocking=False)
+        # Flat, because a 0-d array would be sent as a number, and -0.0 would arrive as 0.0.
+        return cupy.asarray(np.ndarray(spec.size, spec.dtype, data), blocking=False).reshape(spec.shape)
 
     def to_bytes(self, data: Array, spec: Spec) -> bytes:
         self._device.use()
@@ -185,8 +206,8 @@ class GpuBackend(Backend):
                 cupy.add.at(total, key, part(value))
                 part(target)[...] = total
         else:
-            total = target.astype(np.int64)
-            cupy.add.at(total, key, value.astype(np.int64))
+            total = target.astype(np.float32 if target.dtype in dtypes.HALVES else np.int64)
+            cupy.add.at(total, key, value.astype(total.dtype))
             target[...] = total.astype(target.dtype)
 
     def solver_errors(self) -> contextlib.AbstractContextManager[Any]:
@@ -210,6 +231,9 @@ class GpuBackend(Backend):
 
     def is_fatal(self, error: BaseException) -> bool:
         return is_sticky(error)
+
+    def close(self) -> None:
+        self._copier.shutdown(wait=False, cancel_futures=True)
 
 
 def is_sticky(error: BaseException) -> bool:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, Definition, kernel
+from tensorwire_server.backends.kernels.table import KERNELS, Context, Definition, cast_bytes, kernel
 from tensorwire_shared import dtypes
 
 GPU_KERNELS: dict[str, Definition] = {}
 
 
-@kernel("floor_divide", "remainder", table=GPU_KERNELS, kinds="f", workspace=4)
+@kernel("floor_divide", "remainder", table=GPU_KERNELS, kinds="f", workspace=8, extra=cast_bytes)
 def _divmod(k: Context, x1: Any, x2: Any) -> Array:
     """CuPy floors the rounded quotient, so 1.0 // 0.1 is 10. This derives both from the exact fmod, as NumPy does."""
     xp, wide = k.xp, dtypes.working(k.dtype)
@@ -24,7 +24,35 @@ def _divmod(k: Context, x1: Any, x2: Any) -> Array:
     return xp.where(x2 == 0, x1 / x2, floor)
 
 
-@kernel("logical_not", "logical_and", "logical_or", "logical_xor", table=GPU_KERNELS)
+@kernel("logical_not", "logical_and", "logical_or", "logical_xor", table=GPU_KERNELS, workspace=2)
 def _logical(k: Context, *operands: Any) -> Array:
     """CuPy has no complex loops for these."""
     return getattr(k.xp, k.name)(*(x != 0 for x in operands))
+
+
+@kernel("bitwise_left_shift", "bitwise_right_shift", table=GPU_KERNELS, workspace=3, extra=cast_bytes)
+def _shift(k: Context, x1: Any, x2: Any) -> Array:
+    """C++ leaves a count undefined that is negative or not below the width. NumPy shifts every bit out."""
+    xp, x1, x2, last = k.xp, k.cast(x1), k.cast(x2), k.dtype.type(8 * k.dtype.itemsize - 1)
+    fits = (x2 >= 0) & (x2 <= last)
+    shifted = getattr(xp, k.name)(x1, xp.where(fits, x2, last))
+    if k.name == "bitwise_right_shift" and k.out.kind == "i":
+        return shifted  # only the sign is left
+    return xp.where(fits, shifted, k.dtype.type(0))
+
+
+@kernel("isin", table=GPU_KERNELS, workspace=4, extra=lambda k, attrs: 16 * sum(spec.size for spec in k.inputs))
+def _isin(k: Context, x1: Array, x2: Array, *, invert: bool) -> Array:
+    """CuPy compares mixed dtypes by the rules of C++, where -1 equals the largest unsigned number."""
+    common = dtypes.promote(x1.dtype, x2.dtype)
+    if dtypes.KIND[common] != "f" or "f" in (k.inputs[0].kind, k.inputs[1].kind):
+        return k.xp.isin(k.cast(x1, common), k.cast(x2, common), invert=invert)
+    # uint64 and a signed integer have no common integer dtype, but only what is not negative can be in both.
+    found = k.xp.isin(k.cast(x1, dtypes.int64), k.cast(x2, dtypes.int64)) & (k.cast(x1, dtypes.int64) >= 0)
+    return ~found if invert else found
+
+
+@kernel("cumulative_sum", "cumulative_prod", table=GPU_KERNELS, workspace=1)
+def _cumulative(k: Context, x: Array, **attrs: Any) -> Array:
+    """CuPy's scan asks for a grid of no blocks when another axis is empty."""
+    return KERNELS[k.name].fn(k, x, **attrs) if x.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
