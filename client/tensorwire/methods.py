@@ -38,9 +38,19 @@ class NumpyMethods:
     def real(self: Any) -> "Tensor":
         return tw.real(self)
 
+    @real.setter
+    def real(self: Any, value: Any) -> None:
+        self.real[...] = value
+
     @property
     def imag(self: Any) -> "Tensor":
         return tw.imag(self)
+
+    @imag.setter
+    def imag(self: Any, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise InvalidTypeError(f"a {self.dtype} tensor has no imaginary part to set")
+        self.imag[...] = value
 
     @property
     def itemsize(self: Any) -> int:
@@ -56,7 +66,9 @@ class NumpyMethods:
         return tw.swapaxes(self, axis1, axis2)
 
     def ravel(self: Any) -> "Tensor":
-        return tw.reshape(self, -1)
+        from tensorwire.views import reshapes_as_view
+
+        return tw.reshape(self, -1, copy=not reshapes_as_view(self, (-1,), contiguous=True) or None)
 
     def flatten(self: Any) -> "Tensor":
         return tw.reshape(self, -1, copy=True)

@@ -213,6 +213,9 @@ class Tensor(NumpyMethods):
     def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return other // self, other % self
+
     def __getitem__(self, key: Any, /) -> "Tensor":
         return indexing.getitem(self, key)
 

@@ -141,8 +141,11 @@ def sever_views(root: Tensor) -> None:
             sever(view)
 
 
-def reshapes_as_view(x: Tensor, shape: tuple[int, ...]) -> bool:
-    """Whether NumPy could reshape `x` without a copy, if every tensor that is not a view were in C order."""
+def reshapes_as_view(x: Tensor, shape: tuple[int, ...], contiguous: bool = False) -> bool:
+    """Whether NumPy could reshape `x` without a copy, if every tensor that is not a view were in C order.
+
+    With `contiguous`, the result must also have no gaps, which is what `ravel` asks.
+    """
     view = view_of(x)
     if view is None or all(step.name == "reshape" for step in view.steps):
         return True
@@ -162,7 +165,8 @@ def reshapes_as_view(x: Tensor, shape: tuple[int, ...]) -> bool:
                 ghost = getattr(np, name)(ghost, **attrs)
     except (ValueError, IndexError):
         return False
-    return True
+    parts = any(step.name in ("real", "imag") for step in view.steps) and view.root._value.spec.kind == "c"
+    return not contiguous or (ghost.flags.c_contiguous and not (parts and ghost.size > 1))
 
 
 def _host_key(index: tuple[Any, ...], numbers: tuple[int, ...]) -> tuple[Any, ...]:

@@ -141,6 +141,11 @@ def test_real_and_imaginary_parts_are_views(session):
     z.real[0] = 9
     z.imag[1:] *= 2
     assert z.tolist() == [9 + 2j, 3 + 8j]
+    z.real += 1
+    z.imag = [5, 6]
+    assert z.tolist() == [10 + 5j, 4 + 6j]
+    with pytest.raises(TypeError, match="no imaginary part"):
+        tw.ones(2).imag = 1
 
 
 def test_a_broadcast_sees_writes_and_refuses_them(session):
