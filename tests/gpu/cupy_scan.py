@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorwire_server.backends import gpu
 from tensorwire_shared.errors import UnavailableError
+from tensorwire_shared.ops.registry import OPS
 
 with contextlib.suppress(UnavailableError):
     gpu.count_gpus()  # binds the back end's own reference to CuPy
@@ -76,6 +77,17 @@ def _kernel_names(function):
     return [name.value for call in calls for name in call.args if isinstance(name, ast.Constant)]
 
 
+def _forwarders(tree):
+    """Functions that look one of their arguments up in a namespace: its position, and the namespace."""
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        parameters = [parameter.arg for parameter in function.args.args]
+        for node in ast.walk(function):
+            match node:
+                case ast.Call(func=ast.Name("getattr"), args=[owner, ast.Name(name)]):
+                    if name in parameters and ROOTS.keys() & set(_chain(owner)):
+                        yield function.name, (parameters.index(name), _chain(owner))
+
+
 class Scan(ast.NodeVisitor):
     """`uses` holds the dotted names that were checked, and `problems` those that CuPy would refuse."""
 
@@ -84,6 +96,7 @@ class Scan(ast.NodeVisitor):
         tree = ast.parse(source)
         imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
         self._imported = {alias.asname or alias.name for node in imports for alias in node.names} - ROOTS.keys()
+        self._forwarders = dict(_forwarders(tree))
         self.visit(tree)
 
     def visit_FunctionDef(self, node):
@@ -103,7 +116,18 @@ class Scan(ast.NodeVisitor):
             self._check(chain, node, node)
         for chain in self._by_op_name(node):
             self._check(chain, node)
+        if isinstance(node.func, ast.Name) and node.func.id in self._forwarders:
+            self._check_forwarded(node, *self._forwarders[node.func.id])
         self.generic_visit(node)
+
+    def _check_forwarded(self, call, position, owner):
+        """The arguments after the name are taken to be passed on, and `**` to be the op's attributes."""
+        given = call.args[position]
+        for name in [given.value] if isinstance(given, ast.Constant) else self._kernels:
+            keywords = list(call.keywords)
+            if name in self._kernels and name in OPS and any(keyword.arg is None for keyword in keywords):
+                keywords += map(ast.keyword, OPS[name].params)
+            self._check([*owner, name], call, ast.Call(call.func, call.args[position + 1 :], keywords))
 
     def _by_op_name(self, node):
         """What `getattr(xp, k.name)` stands for in the kernel at hand."""

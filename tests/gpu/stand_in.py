@@ -103,6 +103,7 @@ class Machine:
             ascontiguousarray=lambda x: x if x.flags.c_contiguous else x.copy(),
             real=lambda x: x.over(x.host.real),
             imag=lambda x: x.over(x.host.imag),
+            linalg=SimpleNamespace(svd=None),
             tan=self.illegal_access,
             get_default_memory_pool=lambda: pool,
             get_default_pinned_memory_pool=lambda: pool,

@@ -4,6 +4,7 @@ import ast
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import array_api_compat.numpy
 import numpy as np
 import pytest
 
@@ -36,6 +37,9 @@ def test_the_scan_sees_each_kind_of_use():
         "xp.logical_xor",
         "cupy.cuda.Stream(non_blocking=)",
         "cupyx.empty_pinned(dtype=)",
+        "xp.linalg.svd(compute_uv=)",
+        "xp.linalg.qr(mode=)",
+        "xp.fft.irfftn(norm=)",
         "special.erf",
         "ndarray.get(blocking=)",
         "ndarray.sum(keepdims=)",
@@ -63,6 +67,7 @@ def test_the_scan_sees_each_kind_of_use():
         "x.setflags(write=False)",
         "x.flags.writeable",
         "self._stream.wait(event)",
+        "def f(k, name, x):\n    return getattr(k.xp.linalg, name)(x)\nf(k, 'no_such_solver', x)",
         "@kernel('add', 'errstate')\ndef f(k, x):\n    return getattr(k.xp, k.name)(x, x)",
     ],
 )
@@ -124,3 +129,9 @@ def test_the_special_functions_have_single_and_double_loops():
         function = getattr(ROOTS["special"], name)
         if isinstance(function, cupy.ufunc):
             assert {loop[-1] for loop in function.types} >= {"f", "d"}, name
+
+
+def test_svd_is_not_the_wrapper_that_needs_three_results():
+    with pytest.raises(TypeError):
+        array_api_compat.numpy.linalg.svd(np.eye(2), compute_uv=False)  # CuPy's wrapper is the same code
+    assert XP.linalg.svd is cupy.linalg.svd

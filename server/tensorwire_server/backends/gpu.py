@@ -57,8 +57,10 @@ def array_namespace() -> Any:
         value = np.asarray(obj, dtype)[()]
         return cupy.full((), value, dtype=value.dtype)  # cupy.asarray clears a 0-d zero, and so loses its sign
 
+    # The wrapper of svd unpacks three results even when compute_uv is false.
+    linalg = SimpleNamespace(**{**vars(compat.linalg), "svd": cupy.linalg.svd})
     # The wrapper of sign waits for the device, and gives NaN for a complex infinity.
-    return SimpleNamespace(**{**vars(compat), "asarray": asarray, "sign": cupy.sign})
+    return SimpleNamespace(**{**vars(compat), "asarray": asarray, "linalg": linalg, "sign": cupy.sign})
 
 
 def _one_line(error: Exception) -> str:
