@@ -156,6 +156,7 @@ from tensorwire.functions.transcendental import (
     tanh,
 )
 from tensorwire.inspection import __array_namespace_info__
+from tensorwire.publishing import lookup, publish, published, unpublish
 from tensorwire.scope import device_guard, enable_grad, no_grad
 from tensorwire.session import Session, connect, current_session, synchronize
 from tensorwire.structured import SelectedRows, TensorArray
@@ -230,5 +231,5 @@ __all__ = [
     "subtract", "sum", "swapaxes", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "to_layout", "to_numpy", "top_k", "tril", "triu", "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all",
     "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "where", "zeros",
-    "zeros_like",
+    "zeros_like", "lookup", "publish", "published", "unpublish",
 ]  # fmt: skip

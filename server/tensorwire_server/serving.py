@@ -20,6 +20,7 @@ from tensorwire_server.http.guard import single_token
 from tensorwire_server.http.programs import Served
 from tensorwire_server.http.upgrade import UpgradingProtocol
 from tensorwire_server.settings import Settings
+from tensorwire_server.team import Team
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
 from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_CONNECTIONS, check_name
 
@@ -48,7 +49,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         engine = self._engine
         if engine.draining:
-            activity = engine.total_ops(), engine.counters.bytes_in, engine.counters.bytes_out
+            activity = engine.activity()
             busy = activity != self._activity or any(s.busy or s.transferring for s in engine.sessions_of(None))
             self._quiet, self._activity = 0 if busy else self._quiet + 1, activity
         self._since_fatal += engine.fatal is not None
@@ -99,12 +100,12 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
     sock = _listen(settings.host, settings.port)
     _allow_many_sockets()
     backends, gpu_problem = open_backends(settings.places)
-    if gpu_problem and settings.places == ["auto"]:
-        log.info("serving no GPU: %s", gpu_problem)
     engine = Engine(backends, gpu_problem, settings.memory_limit, settings.lease, settings.optimise)
     try:
         _load_programs(engine, settings.program)
         authenticate = single_token(engine, settings.token.get_secret_value()) if settings.token else None
+        if settings.users is not None:
+            authenticate = Team(engine, settings.users).authenticate
         config = uvicorn.Config(
             create_app(engine, authenticate),
             http=UpgradingProtocol,
@@ -123,6 +124,8 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
             raise InvalidArgumentError(f"cannot load {settings.tls_cert} and {settings.tls_key}: {error}") from None
         host, port = sock.getsockname()[:2]
         url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        if gpu_problem and settings.places == ["auto"]:
+            log.info("serving no GPU: %s", gpu_problem)
         if with_parent:
             threading.Thread(target=_exit_with_parent, args=(engine,), daemon=True).start()
         asyncio.new_event_loop().run_until_complete(_Server(config, engine, url, settings.grace).serve([sock]))

@@ -1,12 +1,12 @@
 """The server's settings: flags first, then TENSORWIRE_* variables, then defaults."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from tensorwire_server.http.guard import is_loopback
+from tensorwire_shared.addresses import DEFAULT_PORT, check_token, is_loopback
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.limits import parse_size
 
@@ -22,15 +22,18 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TENSORWIRE_", env_ignore_empty=True)
 
     host: str = "127.0.0.1"
-    port: int = Field(7470, ge=0, le=65535)
+    port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     places: Names = ["auto"]
     token: SecretStr | None = None
+    token_file: Path | None = None
+    users: Path | None = None
     memory_limit: Annotated[int, BeforeValidator(parse_size)] | None = None
     lease: float = Field(600, ge=0.1, le=1e9)
     grace: float = Field(30, ge=0, le=1e9)
     tls_cert: Path | None = None
     tls_key: Path | None = None
     program: Names = []
+    log_format: Literal["text", "json"] = "text"
     optimise: bool = True
 
 
@@ -42,14 +45,24 @@ def load_settings(flags: dict[str, Any]) -> Settings:
         name = str(problem["loc"][0])
         reason = problem["msg"].removeprefix("Value error, ")
         raise InvalidArgumentError(f"--{name.replace('_', '-')} (TENSORWIRE_{name.upper()}): {reason}") from None
+    if settings.token_file is not None:
+        try:
+            filed = settings.token_file.expanduser().read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise InvalidArgumentError(f"cannot read the token file {settings.token_file}: {error.strerror}") from None
+        if settings.token is not None:
+            raise InvalidArgumentError("give only one of --token, --token-file and --users")
+        settings.token = SecretStr(filed)
     if settings.token is not None:
-        token = settings.token.get_secret_value().strip()
-        if not (token and token.isascii() and token.isprintable()):
-            raise InvalidArgumentError("the token must be printable ASCII, and not empty")
-        settings.token = SecretStr(token)
-    elif not is_loopback(settings.host):
+        settings.token = SecretStr(check_token(settings.token.get_secret_value()))
+        if not settings.token.get_secret_value():
+            raise InvalidArgumentError("the token is empty")
+        if settings.users is not None:
+            raise InvalidArgumentError("give only one of --token, --token-file and --users")
+    elif settings.users is None and not is_loopback(settings.host):
         raise InvalidArgumentError(
-            f"listening on {settings.host} needs --token (TENSORWIRE_TOKEN), or anyone who can reach it could use it"
+            f"listening on {settings.host} needs --token, --token-file or --users (TENSORWIRE_TOKEN, "
+            "TENSORWIRE_TOKEN_FILE or TENSORWIRE_USERS), or anyone who can reach it could use it"
         )
     if (settings.tls_cert is None) != (settings.tls_key is None):
         raise InvalidArgumentError("--tls-cert and --tls-key go together")

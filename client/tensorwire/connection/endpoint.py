@@ -1,12 +1,11 @@
 """A server's address and credentials, and plain requests to it."""
 
-import ipaddress
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from tensorwire_shared import wire
+from tensorwire_shared.addresses import check_token, parse_address
 from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, TensorwireError, from_code
 
 if TYPE_CHECKING:
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
 
     import httpx
 
-DEFAULT_PORT = 7470
 SILENCE_SECONDS = 5.0  # without a byte, after which a link is in doubt
 _RETRY_STATUSES = (409, 502, 503, 504)
 
@@ -25,36 +23,13 @@ class LinkDown(Exception):
 
 class Endpoint:
     def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None = None) -> None:
-        text = str(url).strip()
-        try:
-            parts = urlsplit(text if "://" in text else f"//{text}")
-            scheme, host, port = parts.scheme or "http", parts.hostname, parts.port
-        except ValueError:
-            host = None
-        if not host or scheme not in ("http", "https") or parts.username or parts.query or " " in text:
-            # The text is not repeated, since what is wrong with it may be a token.
-            raise InvalidArgumentError("the URL must look like http://host:7470; give a token as token=")
-        self.host: str = host
-        self.secure = scheme == "https"
-        self.port = port or (443 if self.secure else 80 if parts.scheme else DEFAULT_PORT)
-        self.netloc = parts.netloc if port or parts.scheme else f"{parts.netloc.rstrip(':')}:{self.port}"
-        self.prefix = parts.path.rstrip("/")
-        self.url = f"{scheme}://{self.netloc}{self.prefix}"
-        self.ca_file = ca_file
-        self.token = token = (token or "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise InvalidArgumentError("the token must be printable ASCII")
+        address = parse_address(url)
+        self.secure, self.host, self.port, self.netloc, self.prefix = address
+        self.url, self.is_local, self.ca_file = address.url, address.is_local, ca_file
+        self.token = token = check_token(token)
         self.headers = {"Tensorwire-Protocol": str(wire.PROTOCOL_VERSION), "Content-Type": wire.MSGPACK}
         if token:
             self.headers["Authorization"] = f"Bearer {token}"
-
-    @cached_property
-    def is_local(self) -> bool:
-        try:
-            address = ipaddress.ip_address(self.host)
-        except ValueError:
-            return self.host == "localhost"
-        return address.is_loopback or address.is_unspecified
 
     @property
     def needs_proxy(self) -> bool:

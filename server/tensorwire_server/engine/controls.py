@@ -1,8 +1,10 @@
 """The instructions that are not ops: uploads, definitions, and queries, which have a result in the reply."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tensorwire_server.engine import published
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, bytes_by_place
 from tensorwire_server.engine.programs import Defined, define
 from tensorwire_shared import wire
@@ -46,7 +48,7 @@ def _put(interpreter: "Interpreter", id: int, wire_spec: Any, data: Any) -> Cell
     if type(data) is not bytes or len(data) != spec.nbytes:
         got = len(data) if type(data) is bytes else type(data).__name__
         raise InvalidArgumentError(f"{spec} takes {spec.nbytes} bytes, not {got}")
-    interpreter.executor.engine.counters.bytes_in += len(data)
+    interpreter.executor.user.bytes_in += len(data)
     return interpreter.executor.store(spec, data)
 
 
@@ -65,7 +67,7 @@ def _get(interpreter: "Interpreter", ticket: int, id: Any) -> Any:
     cell, outcome, executor = interpreter.tensor(id), interpreter.outcome, interpreter.executor
     spec = cell.spec
     executor.give_up_turn()
-    executor.engine.counters.bytes_out += spec.nbytes
+    executor.user.bytes_out += spec.nbytes
     if spec.nbytes <= wire.INLINE_REPLY_BYTES and outcome.inline_bytes < MIB:
         outcome.inline_bytes += spec.nbytes
         return spec.wire, executor.engine.planner.backends[spec.place].to_bytes(cell.data, spec)  # type: ignore[index]
@@ -87,6 +89,15 @@ def _stats(interpreter: "Interpreter", ticket: int) -> dict[str, int]:
     return {"tensors": len(tensors), "bytes": sum(bytes_by_place(tensors).values())}
 
 
+def _profile(interpreter: "Interpreter", ticket: int, on: Any) -> Any:
+    """Start or stop timing ops. Gives [op, place, seconds before now that it began, seconds it took] for each so far."""
+    executor = interpreter.executor
+    executor.synchronize()
+    events, executor.events = executor.events or [], [] if on is True else None
+    now = time.perf_counter()
+    return [(name, str(backend.place), now - clock, backend.seconds(*marks)) for name, backend, clock, *marks in events]
+
+
 _HANDLERS: dict[str, Callable[..., Any]] = {
     "put": _put,
     "define": _define,
@@ -94,4 +105,10 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "describe": _describe,
     "sync": _sync,
     "stats": _stats,
+    "profile": _profile,
+    "publish": published.publish,
+    "lookup": published.lookup,
+    "unpack": published.unpack,
+    "unpublish": published.unpublish,
+    "published": published.published,
 }

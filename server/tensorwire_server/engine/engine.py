@@ -3,9 +3,7 @@
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from tensorwire_server.backends.base import Backend
 from tensorwire_server.backends.cpu import CpuBackend
@@ -15,20 +13,12 @@ from tensorwire_server.engine.plans import Planner
 from tensorwire_server.engine.session import Session
 from tensorwire_server.engine.turns import Turns
 from tensorwire_server.engine.users import User
-from tensorwire_shared.errors import LimitError, SessionLostError, UnavailableError, brief
+from tensorwire_shared.errors import AuthenticationError, LimitError, SessionLostError, UnavailableError, brief
 from tensorwire_shared.limits import MAX_SESSIONS, format_size
 from tensorwire_shared.places import CPU, Place
 
 log = logging.getLogger("tensorwire")
 TRIM_AFTER_SECONDS = 10
-
-
-@dataclass(slots=True)
-class Counters:
-    ops: int = 0  # of closed sessions; an open one counts its own
-    bytes_in: int = 0
-    bytes_out: int = 0
-    errors: Counter[str] = field(default_factory=Counter)
 
 
 class Engine:
@@ -53,7 +43,6 @@ class Engine:
         self.everyone = User("(everyone)", self.pools)  # owns the programs given by --program
         self.sessions: dict[str, Session] = {}
         self.turns = Turns()
-        self.counters = Counters()
         self.draining = False
         self.fatal: str | None = None
         self.chores: list[Callable[[], None]] = []  # run a few times a second, off the event loop
@@ -66,6 +55,14 @@ class Engine:
                 self.users[name] = User(name, self.pools)
             return self.users[name]
 
+    def remove_user(self, user: User) -> None:
+        with self._lock:
+            self.users.pop(user.name, None)
+        for session in self.sessions_of(user):
+            self.close_session(session, "its user's token was revoked")
+        user.published.clear()
+        user.programs.clear()
+
     def sessions_of(self, user: User | None) -> list[Session]:
         return [session for session in list(self.sessions.values()) if user in (None, session.user)]
 
@@ -74,12 +71,14 @@ class Engine:
         if self.draining or self.fatal:
             raise UnavailableError("the server is shutting down")
         with self._lock:
+            if self.users.get(user.name) is not user:
+                raise AuthenticationError("the token has been revoked")
             if len(self.sessions_of(user)) >= MAX_SESSIONS:
                 raise LimitError(f"a user may have {MAX_SESSIONS} sessions; list them with `tensorwire status`")
             session = Session(self, user, mode, label)
             self.sessions[session.id] = session
         if mode != "request":
-            log.info("session %s: opened by %r", session.id, user.name)
+            session.log(logging.INFO, f"opened by {user.name!r}" + f" from {label!r}" * bool(label))
         return session
 
     def session(self, user: User, id: str, or_admin: bool = False) -> Session:
@@ -94,9 +93,10 @@ class Engine:
 
     def close_session(self, session: Session, reason: str) -> None:
         if self.sessions.pop(session.id, None) is not None:
+            session.user.ops += session.executor.ops
             session.close()
             if session.mode != "request":
-                log.info("session %s: closed (%s)", session.id, reason)
+                session.log(logging.INFO, f"closed ({reason})")
 
     def is_connected(self, session: Session) -> bool:
         connection = session.connection
@@ -117,18 +117,22 @@ class Engine:
         )
 
     def report(self, session: Session, failures: Sequence[Failure]) -> None:
-        self.counters.errors.update(failure.code for failure in failures)
+        session.user.errors.update(failure.code for failure in failures)
         more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
-        log.warning("session %s: %r%s", session.id, failures[0].message, more)
+        session.log(logging.WARNING, f"{failures[0].code}: {failures[0].message}{more}")
 
     def check_fatal(self, error: BaseException) -> None:
         for backend in self.planner.backends.values():
             if self.fatal is None and backend.is_fatal(error):
                 self.fatal = f"{backend.place} is unusable until the server restarts: {error}"
-                log.critical("%r", self.fatal)
+                log.critical("%s", self.fatal)
 
-    def total_ops(self) -> int:
-        return self.counters.ops + sum(session.executor.ops for session in self.sessions_of(None))
+    def ops_of(self, user: User) -> int:
+        return user.ops + sum(session.executor.ops for session in self.sessions_of(user))
+
+    def activity(self) -> int:
+        """A number that changes whenever an op runs or data moves."""
+        return sum(self.ops_of(user) + user.bytes_in + user.bytes_out for user in list(self.users.values()))
 
     def close(self) -> None:
         for session in self.sessions_of(None):
@@ -147,7 +151,7 @@ class Engine:
                     session.idle += tick
                     if session.idle > self.lease and (session.mode == "batches" or not session.busy):
                         self.close_session(session, "its lease ran out")
-                activity = self.total_ops(), sum(pool.used for pool in self.pools.values())
+                activity = self.activity(), sum(pool.used for pool in self.pools.values())
                 quiet, last_activity = quiet + tick if activity == last_activity else 0.0, activity
                 if quiet <= TRIM_AFTER_SECONDS < quiet + tick:
                     for backend in self.planner.backends.values():

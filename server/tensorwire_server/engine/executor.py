@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tensorwire")
 OPS_PER_TURN = 256
-MAX_PROFILE_EVENTS = 200_000
+MAX_PROFILE_EVENTS = 100_000  # so that they fit one reply
 
 _TRANSLATIONS: tuple[tuple[type[Exception], type[errors.TensorwireError]], ...] = (
     (MemoryError, errors.OutOfMemoryError),
@@ -64,7 +64,7 @@ class Executor:
                 return self._execute(plan, cells, spare)
             clock, start = time.perf_counter(), plan.backend.mark()
             results = self._execute(plan, cells, spare)
-            self.events.append((plan.name, plan.backend, clock, start, plan.backend.mark()))
+            self.events.append((plan.name[:100], plan.backend, clock, start, plan.backend.mark()))
             return results
         except Exception as error:
             raise self.translate(error, plan.name) from None

@@ -90,6 +90,9 @@ class Session:
         connection = self.connection
         return self.queued > 0 or (connection is not None and connection.open and not connection.waiting)
 
+    def log(self, level: int, event: str) -> None:
+        log.log(level, "session %s: %s", self.id, event, extra={"session": self.id, "user": self.user.name})
+
     def tensors(self) -> list[Cell]:
         return [cell for cell in list(self.interpreter.cells.values()) if cell.spec is not NOT_A_TENSOR]
 
@@ -124,8 +127,6 @@ class Session:
     def _free(self) -> None:
         self.interpreter.cells.clear()
         self._replies.clear()
-        self.engine.counters.ops += self.executor.ops
-        self.executor.ops = 0
         self._lock.release()
 
     def run(self, instructions: Sequence[Any], given: Mapping[int, Cell] | None = None) -> Outcome:
@@ -156,11 +157,11 @@ class Session:
                     self.transferring = False
             except Exception as error:
                 translated = self.executor.translate(error, "")
-                log.warning("session %s: connection ended: %r", self.id, str(translated))
+                self.log(logging.WARNING, f"connection ended: {translated}")
                 connection.send(wire.error_frame(translated))
         except Disconnected:
             if connection.open:
-                log.info("session %s: disconnected", self.id)
+                self.log(logging.INFO, "disconnected")
         finally:
             self.transferring = False
             connection.close()
@@ -213,7 +214,7 @@ class Session:
             except Exception as error:
                 arrived.append((id, self.executor.translate(error, "upload").with_traceback(None)))
                 reader.skip_to(end)
-            self.engine.counters.bytes_in += spec.nbytes
+            self.user.bytes_in += spec.nbytes
         return arrived
 
     def _reply(self, connection: Connection, number: int, outcome: Outcome) -> None:

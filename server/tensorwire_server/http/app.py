@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from tensorwire_server.engine.engine import Engine
-from tensorwire_server.http import about, codec, models, programs, sessions, tensors
+from tensorwire_server.http import about, codec, models, programs, sessions, status, tensors
 from tensorwire_server.http.guard import PUBLIC_PATHS, Authenticator, Guard
 from tensorwire_shared import __version__
 from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, TensorwireError, brief
@@ -53,7 +53,7 @@ def create_app(engine: Engine, authenticate: Authenticator | None) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.engine = engine
-    for module in tensors, programs, sessions, about:
+    for module in tensors, programs, sessions, status, about:
         app.include_router(module.router)
     for kind in TensorwireError, HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _on_error)

@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import ipaddress
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -13,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.engine.users import User
 from tensorwire_server.http.codec import error_response
+from tensorwire_shared.addresses import is_loopback
 from tensorwire_shared.errors import AuthenticationError, ForbiddenError, ProtocolError, TensorwireError, brief
 from tensorwire_shared.wire import PROTOCOL_VERSION
 
@@ -32,13 +32,6 @@ def default_user(engine: Engine) -> User:
 def single_token(engine: Engine, token: str) -> Authenticator:
     user = default_user(engine)
     return lambda given: user if hmac.compare_digest(given.encode(), token.encode()) else None
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().rstrip(".") == "localhost"
 
 
 def _address(text: str) -> tuple[str, int | None]:

@@ -1,0 +1,39 @@
+"""`tensorwire serve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def _flag(metavar: str, help: str) -> Any:
+    return typer.Option(None, metavar=metavar, help=help, show_default=False)
+
+
+def serve(
+    context: typer.Context,
+    host: str | None = _flag("ADDRESS", "Where to listen. Beyond loopback a token is required. Default: 127.0.0.1."),
+    port: str | None = _flag("NUMBER", "0 picks a free port. Default: 7470."),
+    places: str | None = _flag("LIST", "Such as gpu:0,cpu; the first is the default. Default: every GPU, then cpu."),
+    token: str | None = _flag("TOKEN", "The token of a server with one user."),
+    token_file: str | None = _flag("FILE", "A file that holds that token."),
+    users: str | None = _flag("FILE", "A team's users file, from `tensorwire token add`."),
+    memory_limit: str | None = _flag("SIZE", "For each place, such as 8GiB. Default: 75% of RAM, 90% of a GPU."),
+    lease: str | None = _flag("SECONDS", "How long a session outlives its client. Default: 600."),
+    grace: str | None = _flag("SECONDS", "How long accepted work may take after SIGTERM. Default: 30."),
+    tls_cert: str | None = _flag("FILE", "A certificate chain in PEM, to serve HTTPS."),
+    tls_key: str | None = _flag("FILE", "Its private key."),
+    program: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="Serve a saved program to everyone. Repeatable.")
+    ] = None,
+    log_format: str | None = _flag("text|json", "Default: text."),
+    optimise: bool | None = typer.Option(None, help="Fuse kernels and reuse buffers. Default: on.", show_default=False),
+    with_parent: bool = typer.Option(False, hidden=True),
+) -> None:
+    """Run a server. Each option is also a variable, such as TENSORWIRE_MEMORY_LIMIT."""
+    # Imported here, so that the other commands start quickly.
+    from tensorwire_server import logs, serving
+    from tensorwire_server.settings import load_settings
+
+    settings = load_settings({**context.params, "program": program or None, "with_parent": None})
+    logs.configure(settings.log_format, quiet=with_parent)
+    serving.serve(settings, with_parent)

@@ -1,0 +1,50 @@
+"""`tensorwire token`: edit a team's users file."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorwire_server import users_file
+from tensorwire_server.cli.tables import print_table
+from tensorwire_shared.limits import format_size
+
+app = typer.Typer(help="Edit a team's users file. A running server sees the change at once.", no_args_is_help=True)
+File = Annotated[Path, typer.Option("--users", metavar="FILE", envvar="TENSORWIRE_USERS", help="The users file.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The user's name.")]
+
+
+@app.command()
+def add(
+    name: Name,
+    users: File,
+    memory: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[PLACE=]SIZE", help="Their limit on each place, or on one. Repeatable. Default: the place's."
+        ),
+    ] = None,
+    admin: Annotated[bool, typer.Option("--admin", help="May see and close everyone's sessions.")] = False,
+) -> None:
+    """Add a user and print their token. Only its hash is kept."""
+    print(users_file.add(users, name, memory or [], admin))
+
+
+@app.command("list")
+def list_users(users: File) -> None:
+    """List the users and their limits."""
+    rows = []
+    for name, entry in users_file.read(users.expanduser()).items():
+        limits = [
+            f"{place}={format_size(n)}".removeprefix(f"{users_file.DEFAULT}=") for place, n in entry.memory.items()
+        ]
+        rows.append((name, "admin" if entry.admin else "user", ", ".join(limits) or "the place's"))
+    print_table("NAME ROLE MEMORY", rows)
+
+
+@app.command()
+def revoke(name: Name, users: File) -> None:
+    """Remove a user. The server closes their sessions, and frees what they published and stored."""
+    users_file.revoke(users, name)
+    print(f"revoked the token of {name!r}", file=sys.stderr)
