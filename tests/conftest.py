@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("TENSORWIRE_")]:
     del os.environ[name]
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when first imported
 
 
 def pytest_addoption(parser):

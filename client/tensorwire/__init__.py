@@ -156,9 +156,11 @@ from tensorwire.functions.transcendental import (
     tanh,
 )
 from tensorwire.inspection import __array_namespace_info__
+from tensorwire.profiling import profile
 from tensorwire.publishing import lookup, publish, published, unpublish
 from tensorwire.scope import device_guard, enable_grad, no_grad
 from tensorwire.session import Session, connect, current_session, synchronize
+from tensorwire.static.jit import jit
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire_shared import __version__
 from tensorwire_shared.attributes import Attribute, AttrKind
@@ -231,5 +233,5 @@ __all__ = [
     "subtract", "sum", "swapaxes", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "to_layout", "to_numpy", "top_k", "tril", "triu", "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all",
     "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "where", "zeros",
-    "zeros_like", "lookup", "publish", "published", "unpublish",
+    "zeros_like", "jit", "profile", "lookup", "publish", "published", "unpublish",
 ]  # fmt: skip

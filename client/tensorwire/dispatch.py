@@ -119,8 +119,9 @@ def dispatch(
             described = owner.ask([("describe", next(owner.ids), out._value.id) for out in outputs])
             for out, spec in zip(outputs, described):
                 out._value.spec = spec_from_wire(spec)
-        elif owner.profile:
-            owner.profile.record_op(name, specs, entry.specs)
+    watched = region.session if region else owner
+    if watched and watched.profile:
+        watched.profile.record_op(name, attrs, specs, entry.specs)
     if any(isinstance(x, Tensor) and x._edge is not None for x in operands):
         tape.record(entry.call, operands, outputs)
     return outputs

@@ -12,8 +12,9 @@ from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from threadpoolctl import ThreadpoolController
 
-from tensorwire_server.backends import open_backends
+from tensorwire_server.backends import machine, open_backends
 from tensorwire_server.engine.engine import Engine
 from tensorwire_server.http.app import create_app
 from tensorwire_server.http.guard import single_token
@@ -77,6 +78,12 @@ def _allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted if hard < 0 else min(hard, wanted)), hard))
 
 
+def _limit_blas_threads() -> None:
+    """BLAS counts the machine's cores, of which a container may be allowed few."""
+    for library in ThreadpoolController().lib_controllers:
+        library.set_num_threads(min(library.num_threads, machine.cpu_count()))
+
+
 def _load_programs(engine: Engine, pairs: list[str]) -> None:
     for pair in pairs:
         name, _, path = pair.partition("=")
@@ -99,6 +106,7 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
     """Serve until told to stop, then end the process."""
     sock = _listen(settings.host, settings.port)
     _allow_many_sockets()
+    _limit_blas_threads()
     backends, gpu_problem = open_backends(settings.places)
     engine = Engine(backends, gpu_problem, settings.memory_limit, settings.lease, settings.optimise)
     try:

@@ -20,6 +20,7 @@ MAX_UNACKNOWLEDGED = 64  # batches in flight; their replies must fit a socket's 
 MAX_JSON_BYTES = 32 * MIB
 MAX_JSON_ELEMENTS = 4_000_000  # in a reply
 MAX_BODY_BYTES = GIB  # a REST body in msgpack, .npy or the program format
+MAX_PROFILE_EVENTS = 100_000  # timed ops; more would not fit one reply
 MAX_CONNECTIONS = 2048
 IDLE_CONNECTION_SECONDS = 75
 

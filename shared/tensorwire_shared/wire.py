@@ -42,7 +42,7 @@ def unpack(data: bytes | bytearray | memoryview) -> Any:
     except msgpack.StackError:
         raise LimitError("the message is nested more than 1024 levels deep") from None
     except (ValueError, TypeError, OverflowError) as error:
-        raise ProtocolError(f"the message is not valid msgpack: {error or type(error).__name__}") from None
+        raise ProtocolError(f"the message is not valid msgpack: {str(error) or type(error).__name__}") from None
 
 
 def _unpack_counting(data: bytes | bytearray | memoryview) -> Any:
@@ -123,7 +123,7 @@ class FrameReader:
         buffer = self._buffer
         self.data_read = 0
         if self._piece_left:
-            raise ProtocolError("a piece is longer than the tensors that its message declares")
+            self.check_end()
         if self._start == self._end:
             self._start, self._end = 0, self._receive(buffer)
             if self._end > PREFIX.size and PREFIX.unpack_from(buffer) == (BIN32, self._end - PREFIX.size):
@@ -139,6 +139,13 @@ class FrameReader:
             self._piece_left -= n
             self.data_read += n
             target = target[n:]
+
+    def check_end(self) -> None:
+        """Call once a message's tensors have all been read."""
+        if self._piece_left:
+            raise ProtocolError(
+                f"a piece is {self._piece_left} bytes longer than the tensors that its message declares"
+            )
 
     def skip_to(self, data_read: int) -> None:
         scratch = memoryview(bytearray(min(MIB, data_read - self.data_read)))

@@ -128,7 +128,7 @@ def copysign(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("copysign", x1, x2)
 
 
-gradient("copysign", lambda g, x, out: g * sign(x * out), lambda g: tw.zeros_like(g))
+gradient("copysign", lambda g, x, out: g * sign(x) * sign(out), lambda g: tw.zeros_like(g))
 
 
 def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
@@ -239,7 +239,8 @@ gradient(
 def _power_slope(x: Tensor, y: Any) -> Any:
     """y * x ** (y - 1), without making NaN of 0 * 0 ** -1."""
     if isinstance(y, Tensor):
-        return y * x ** (y - 1 + (y == 0))
+        whole = dtypes.KIND[tw.result_type(x, y)] in "biu"  # an integer has no negative powers
+        return y * x ** (y - 1 + ((y == 0) if whole else (y == 0) & (1 / abs(x) == math.inf)))
     return 0 if y == 0 else 2 * x if y == 2 else y * x ** (y - 1)
 
 

@@ -41,9 +41,14 @@ def mean(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False)
     return reduce("mean", x, axis, keepdims)
 
 
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, for a rule whose steps could overflow. The engine rounds the gradient back, once."""
+    return x.astype(dtypes.working(x.dtype), copy=False)
+
+
 def _divided(g: Tensor, divisor: Any) -> Tensor:
     """In float32 for a 16-bit float, since a count of 70,000 is infinite in float16."""
-    return (g.astype(dtypes.working(g.dtype), copy=False) / divisor).astype(g.dtype, copy=False)
+    return (widened(g) / divisor).astype(g.dtype, copy=False)
 
 
 gradient(
@@ -60,9 +65,8 @@ def var(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0,
 
 
 def _var_gradient(g: Tensor, x: Tensor, axis: Axes, keepdims: bool, correction: float) -> Tensor:
-    return _divided(
-        restore_axes(g, x, axis, keepdims) * 2 * (x - mean(x, axis, keepdims=True)), count(x, axis) - correction
-    )
+    g, x = widened(restore_axes(g, x, axis, keepdims)), widened(x)
+    return _divided(g * 2 * (x - mean(x, axis, keepdims=True)), count(x, axis) - correction)
 
 
 gradient("var", _var_gradient)
@@ -76,7 +80,7 @@ def std(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0,
 gradient(
     "std",
     lambda g, x, out, axis, keepdims, correction: _var_gradient(
-        g / tw.where(out == 0, 1, 2 * out), x, axis, keepdims, correction
+        widened(g) / tw.where(out == 0, 1, out) / 2, x, axis, keepdims, correction
     ),
 )
 

@@ -23,9 +23,11 @@ def hypot(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("hypot", x1, x2)
 
 
-gradient(
-    "hypot", lambda g, x, out: g * x / tw.where(out == 0, 1, out), lambda g, y, out: g * y / tw.where(out == 0, 1, out)
-)
+def _over_length(side: Operand, length: Tensor) -> Tensor:
+    return tw.divide(side, tw.where(length == 0, 1, length))
+
+
+gradient("hypot", lambda g, x, out: g * _over_length(x, out), lambda g, y, out: g * _over_length(y, out))
 
 
 def exp(x: Operand, /) -> Tensor:
@@ -81,7 +83,13 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("logaddexp", x1, x2)
 
 
-gradient("logaddexp", lambda g, x, out: g * exp(x - out), lambda g, y, out: g * exp(y - out))
+def _share_of_sum(x: Operand, y: Operand) -> Tensor:
+    """exp(x) / (exp(x) + exp(y)), from the difference, which the rounded result has lost. Equal infinities tie."""
+    gap = x - y
+    return apply("sigmoid", tw.where(tw.isnan(gap) & (x == y), 0, gap))
+
+
+gradient("logaddexp", lambda g, x, y: g * _share_of_sum(x, y), lambda g, x, y: g * _share_of_sum(y, x))
 
 
 def sin(x: Operand, /) -> Tensor:
@@ -137,7 +145,13 @@ def atan2(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("atan2", x1, x2)
 
 
-gradient("atan2", lambda g, x, y: g * y / (x * x + y * y), lambda g, x, y: -g * x / (x * x + y * y))
+def _angle_slope(side: Operand, other: Operand) -> Tensor:
+    """side / (side ** 2 + other ** 2), without forming the squares, and 0 at the origin."""
+    length = hypot(side, other)
+    return _over_length(_over_length(side, length), length)
+
+
+gradient("atan2", lambda g, x, y: g * _angle_slope(y, x), lambda g, x, y: -g * _angle_slope(x, y))
 
 
 def sinh(x: Operand, /) -> Tensor:

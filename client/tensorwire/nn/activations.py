@@ -6,6 +6,7 @@ import tensorwire as tw
 from tensorwire.autograd.tape import gradient
 from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand, integer
+from tensorwire.functions.statistical import widened
 from tensorwire.tensor import Tensor
 from tensorwire_shared.errors import InvalidArgumentError, brief
 
@@ -47,6 +48,7 @@ def gelu(x: Operand, approximate: bool | str = False) -> Tensor:
 
 
 def _gelu_gradient(g: Tensor, x: Tensor, approximate: bool) -> Tensor:
+    x = tw.clip(widened(x), -40, 40)  # the slope is exactly 0 or 1 beyond, and a larger cube could overflow
     if not approximate:
         return g * (0.5 * (1 + tw.erf(x * math.sqrt(0.5))) + x * tw.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
     scale, cubic = math.sqrt(2 / math.pi), 0.044715
@@ -63,6 +65,7 @@ def softmax(x: Operand, axis: int = -1) -> Tensor:
 
 
 def softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
+    g = widened(g)
     return out * (g - tw.sum(g * out, axis, keepdims=True))
 
 
@@ -74,4 +77,4 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     return apply("log_softmax", x, axis=integer(axis))
 
 
-gradient("log_softmax", lambda g, out, axis: g - tw.exp(out) * tw.sum(g, axis, keepdims=True))
+gradient("log_softmax", lambda g, out, axis: g - tw.exp(widened(out)) * tw.sum(widened(g), axis, keepdims=True))

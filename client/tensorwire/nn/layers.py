@@ -10,6 +10,7 @@ from tensorwire.autograd.tape import Like, gradient
 from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand, integer, tensor
 from tensorwire.functions.linear_algebra import right_gradient
+from tensorwire.functions.statistical import widened
 from tensorwire.nn.activations import softmax, softmax_gradient
 from tensorwire.random import next_key
 from tensorwire.structured import SelectedRows
@@ -53,13 +54,13 @@ def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: fl
 
 def _normalised(x: Tensor, likes: Sequence[Any], eps: float) -> tuple[Tensor, Tensor, range]:
     axes = range(-max(1, *(getattr(like, "ndim", 0) for like in likes[1:])), 0)
-    x = x.astype(dtypes.working(x.dtype), copy=False)
+    x = widened(x)
     spread = tw.sqrt(tw.var(x, axes, keepdims=True) + eps)
     return (x - tw.mean(x, axes, keepdims=True)) / spread, spread, axes
 
 
 def _layer_norm_gradient(g: Tensor, x: Tensor, y: Any, likes: Sequence[Any], eps: float) -> Tensor:
-    (unit, spread, axes), g = _normalised(x, likes, eps), g * y
+    (unit, spread, axes), g = _normalised(x, likes, eps), widened(g) * y
     return (g - tw.mean(g, axes, keepdims=True) - unit * tw.mean(g * unit, axes, keepdims=True)) / spread
 
 
@@ -116,7 +117,7 @@ def scaled_dot_product_attention(
         key, value = (tw.repeat(x, integer(query.shape[-3]) // integer(x.shape[-3]), axis=-3) for x in (key, value))
     scale = 1 / math.sqrt(integer(query.shape[-1]) or 1) if scale is None else float(scale)
     final = tw.result_type(query, key, value)
-    query = query.astype(dtypes.working(query.dtype), copy=False)  # so that 16-bit floats are rounded only at the end
+    query = widened(query)  # so that 16-bit floats are rounded only at the end
     masks = [] if attn_mask is None else [attn_mask]
     weights = apply("attention_weights", query, key, *masks, scale=scale, is_causal=bool(is_causal))
     return (dropout(weights, dropout_p) @ value).astype(final, copy=False)

@@ -17,6 +17,7 @@ from tensorwire_shared.errors import ProgramError
 from tensorwire_shared.specs import WEAK
 
 REFUSED["while_loop"] = "a loop keeps nothing of its iterations; write a fixed number of them as a Python loop"
+REFUSED["run"] = "an executor keeps no history; build the gradients into the program with static.gradients"
 
 
 def _settled(region: Region, value: Any, like: Tensor | None = None) -> Tensor:

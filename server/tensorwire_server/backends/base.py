@@ -3,9 +3,9 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,7 +27,17 @@ class Kernel:
     fn: Callable[..., Any]  # gives an array of exactly the output's spec, or a tuple of them
     workspace: int = 0  # bytes that it may hold while it runs, besides the outputs
     view: Callable[[Array], bool] | None = None  # set if the result may be a view of the first operand; true: it will
+    raw: Callable[..., Any] | None = None  # `fn` before it is held to the spec; an elementwise one takes any shape
     mutate: Callable[..., Any] | None = None  # `fn`, but overwriting its first operand
+
+
+class GroupKind(NamedTuple):
+    """Neighbouring kernels of equal kinds may be given to `fuse` together."""
+
+    place: Place
+    least: int
+    most: int
+    elementwise: tuple[int, ...] = ()  # the shape of every result, if it is a chain that can overwrite its inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +51,10 @@ class Group:
     @property
     def specs(self) -> list[Spec]:
         return [*self.inputs, *(spec for kernel, _ in self.steps for spec in kernel.outputs)]
+
+    def last_uses(self) -> dict[int, int]:
+        """For each slot that is read, the last step that does."""
+        return {slot: number for number, (_, operands) in enumerate(self.steps) for slot in operands}
 
 
 # Takes a group's input arrays, and for each output an array to overwrite or None. Gives the outputs.
@@ -75,11 +89,11 @@ class Backend:
         """Wrap a function of arrays so that any thread can call it, and its results can be stored."""
         return fn
 
-    def group(self, kernel: Kernel) -> Hashable:
-        """Neighbouring kernels with the same key, unless it is None, may be given to `fuse` together."""
+    def group(self, kernel: Kernel) -> GroupKind | None:
+        """What a kernel that is not a quick one can be fused with."""
         return None
 
-    def fuse(self, group: Group) -> Fused:
+    def fuse(self, kind: GroupKind, group: Group) -> Fused:
         raise NotImplementedError
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:

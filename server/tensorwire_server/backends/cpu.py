@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends import machine
-from tensorwire_server.backends.base import Array, Backend
+from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
+from tensorwire_server.backends.blocked import Blocked, can_block
+from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import wire
 from tensorwire_shared.limits import KIB
 from tensorwire_shared.places import Place
@@ -33,6 +35,12 @@ class CpuBackend(Backend):
 
     def capacity(self) -> int:
         return machine.memory_bytes() * 3 // 4 // self._siblings
+
+    def group(self, kernel: Kernel) -> GroupKind | None:
+        return GroupKind(self.place, 1, 64, kernel.outputs[0].shape) if can_block(kernel) else None
+
+    def fuse(self, kind: GroupKind, group: Group) -> Fused:
+        return Blocked(group) if kind.elementwise else stepwise(group)
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
         out = np.empty(spec.shape, spec.dtype)

@@ -53,6 +53,7 @@ def lower(backend: Backend, call: Call, inputs: tuple[Spec, ...], outputs: tuple
     workspace += definition.extra(context, call.attrs)
     workspace += sum(2 * spec.nbytes for spec in inputs + outputs if spec.dtype in widened)
     kernel = Kernel(call, inputs, outputs, _exact(run, backend, outputs, view is not None), int(workspace), view)
+    kernel.raw = run
     if definition.mutates and not widened:
         kernel.mutate = run
         kernel.fn = lambda target, *operands: run(target.copy(order="C"), *operands)

@@ -90,12 +90,12 @@ def _stats(interpreter: "Interpreter", ticket: int) -> dict[str, int]:
 
 
 def _profile(interpreter: "Interpreter", ticket: int, on: Any) -> Any:
-    """Start or stop timing ops. Gives [op, place, seconds before now that it began, seconds it took] for each so far."""
+    """Start timing ops (true), stop and report (false), or just stop (nil). Each is [op, place, start, seconds]."""
     executor = interpreter.executor
+    events, executor.events = executor.events if on is False else None, [] if on is True else None
     executor.synchronize()
-    events, executor.events = executor.events or [], [] if on is True else None
-    now = time.perf_counter()
-    return [(name, str(backend.place), now - clock, backend.seconds(*marks)) for name, backend, clock, *marks in events]
+    executor.profile_start = time.perf_counter()
+    return [(name, str(backend.place), clock, backend.seconds(*marks)) for name, backend, clock, *marks in events or ()]
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {

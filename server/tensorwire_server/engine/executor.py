@@ -10,8 +10,9 @@ import numpy as np
 from tensorwire_server.backends.base import Backend
 from tensorwire_server.engine.memory import Account, Arriving, Cell, Shared, Stored
 from tensorwire_server.engine.plans import Plan
+from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import errors, wire
-from tensorwire_shared.limits import format_size
+from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
 from tensorwire_shared.specs import Spec
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from tensorwire_server.engine.users import User
 
 log = logging.getLogger("tensorwire")
-OPS_PER_TURN = 256
-MAX_PROFILE_EVENTS = 100_000  # so that they fit one reply
 
 _TRANSLATIONS: tuple[tuple[type[Exception], type[errors.TensorwireError]], ...] = (
     (MemoryError, errors.OutOfMemoryError),
@@ -48,6 +47,7 @@ class Executor:
         self.running = 0  # the id of the current op's result
         self.ops = 0
         self.events: list[tuple[str, Backend, float, Any, Any]] | None = None  # while profiling
+        self.profile_start = 0.0
         self._copies: list[Future[Any]] = []
         self._has_turn = False
         self._budget = OPS_PER_TURN
@@ -58,16 +58,16 @@ class Executor:
             return plan.control(self, cells)  # type: ignore[no-any-return]
         if not plan.brief:
             self.give_up_turn()
-        self.ops += 1
+        self.ops += plan.ops
         try:
             if self.events is None or len(self.events) >= MAX_PROFILE_EVENTS:
                 return self._execute(plan, cells, spare)
-            clock, start = time.perf_counter(), plan.backend.mark()
+            clock, start = time.perf_counter() - self.profile_start, plan.backend.mark()
             results = self._execute(plan, cells, spare)
             self.events.append((plan.name[:100], plan.backend, clock, start, plan.backend.mark()))
             return results
         except Exception as error:
-            raise self.translate(error, plan.name) from None
+            raise self.translate(error, getattr(error, "op_name", plan.name)) from None
 
     def _execute(self, plan: Plan, cells: list[Cell], spare: frozenset[int]) -> list[Cell]:
         arrays, outputs = [cell.data for cell in cells], plan.outputs

@@ -5,14 +5,18 @@ that replaces a value leaves the old value instead.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorwire_server.engine import controls
-from tensorwire_server.engine.executor import OPS_PER_TURN, Executor, Failure
+from tensorwire_server.engine.chains import Chain
+from tensorwire_server.engine.executor import Executor, Failure
+from tensorwire_server.engine.instructions import parse_op, releases_after
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
 from tensorwire_server.engine.plans import Plan
+from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import CancelledError, LimitError, NotFoundError, ProtocolError, brief
@@ -21,7 +25,6 @@ from tensorwire_shared.specs import Spec
 
 _MAX_PLANS = 4096
 _LONG_BATCH = 64
-_new = object.__new__
 
 
 @dataclass(slots=True)
@@ -35,13 +38,6 @@ class Outcome:
     last_ticket: int = -1
 
 
-class Op(NamedTuple):
-    call: bytes
-    outputs: tuple[int, ...]
-    operands: tuple[Any, ...]
-    replaces: tuple[int, ...] = ()  # the old values of the last outputs
-
-
 class Inherited(Exception):
     """An operand had failed."""
 
@@ -49,46 +45,19 @@ class Inherited(Exception):
         self.failure = failure
 
 
-def parse_op(instruction: Any) -> Op | None:
-    """The op that an instruction stands for, or None if it is of another kind."""
-    replaces: tuple[Any, ...] = ()
-    if type(instruction) is not tuple or len(instruction) < 2:
-        return None
-    if instruction[0] == "write" and len(instruction) > 3:
-        replaces, instruction = _as_tuple(instruction[1]), instruction[2:]
-    if type(instruction[0]) is not bytes:
-        return None
-    outputs = _as_tuple(instruction[1])
-    if len(replaces) > len(outputs) or not outputs or not all(type(n) is int for n in outputs + replaces):
-        return None
-    return Op(instruction[0], outputs, instruction[2:], replaces)
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value,)
-
-
-def releases_after(instructions: Sequence[Any], position: int) -> set[int]:
-    released = set()
-    for index in range(position + 1, len(instructions)):
-        if type(instructions[index]) is not int:
-            break
-        released.add(instructions[index])
-    return released
-
-
 class Interpreter:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.cells: dict[int, Cell] = {}
         self.outcome = Outcome()
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self.plans: dict[tuple[Any, ...], Plan] = {}
         self._quick: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._unfused_until = 0  # a position in the batch
 
     def run(self, instructions: Sequence[Any]) -> Outcome:
         executor, cells = self.executor, self.cells
         quick = self._quick if executor.events is None and len(cells) < MAX_TENSORS else {}
-        steps = enumerate(instructions)
+        steps, self._unfused_until = enumerate(instructions), 0
         done, next_turn = 0, 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
         try:
             for position, instruction in steps:
@@ -146,6 +115,14 @@ class Interpreter:
                 results = controls.run_program(self, op.call, operands)
             else:
                 plan = self.plan(op.call, tuple([cell.spec for cell in operands]))
+                if plan.group is not None and not plan.quick and position >= self._unfused_until:
+                    chain = Chain(self, instructions, position, plan.group)
+                    if chain.run():
+                        deque(itertools.islice(steps, chain.end - position - 1), maxlen=0)
+                        return
+                    self._unfused_until = chain.end
+                    del chain
+                    executor.check_cancelled()
                 released = releases_after(instructions, position) if plan.donors else ()
                 spare = frozenset(n for n, operand in enumerate(op.operands) if operand in released)
                 if len(plan.outputs) != len(op.outputs):
@@ -184,18 +161,18 @@ class Interpreter:
 
     def plan(self, packed: bytes, specs: tuple[Spec, ...]) -> Plan:
         key = (packed, *specs)
-        plan = self._plans.get(key)
+        if len(self.plans) >= _MAX_PLANS:
+            self.plans.clear()
+            self._quick.clear()
+        plan = self.plans.get(key)
         if plan is None:
             if NOT_A_TENSOR in specs:
                 raise NotFoundError("an operand's id is not a tensor's")
             plan = self.executor.engine.planner.plan(Call.from_wire(wire.unpack(packed)), specs)
             if plan.outputs[0].weak:
                 raise ProtocolError(f"{plan.name}: at least one operand must be a tensor")
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-                self._quick.clear()
             if len(packed) + 8 * len(specs) <= 4 * KIB:
-                self._plans[key] = plan
+                self.plans[key] = plan
                 if plan.quick:
                     spec, account = plan.outputs[0], self.executor.accounts[plan.backend.place]
                     self._quick[key] = plan.fn, spec, spec.nbytes, account, account.pool

@@ -1,12 +1,13 @@
 """A plan: everything about running a call that depends only on its operands' specs. Plans are cached."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwire_server.backends.base import Array, Backend, Fused, Kernel
+from tensorwire_server.backends.base import Array, Backend, Fused, GroupKind, Kernel
 from tensorwire_server.backends.cpu import CpuBackend
 from tensorwire_server.backends.lowering import lower
+from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnsupportedError
 from tensorwire_shared.places import CPU, Place, missing_place
@@ -28,7 +29,8 @@ class Plan:
     view: Callable[[Array], bool] | None = None
     brief: bool = False  # over in microseconds
     quick: bool = False  # brief, and gives one new array
-    group: Hashable = None
+    ops: int = 1  # how many it stands for
+    group: GroupKind | None = None
     control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
 
 
@@ -63,11 +65,13 @@ class Planner:
         touched = max(kernel.workspace, *(spec.nbytes for spec in inputs + outputs))
         plan.brief = backend.quick_bytes >= (0 if kernel.view and call.name != "reshape" else touched)
         plan.quick = plan.brief and len(outputs) == 1 and not (kernel.view or call.op.dynamic or out.weak)
-        if self.optimise and kernel.mutate:
+        if self.optimise and kernel.mutate and backend.has_views:
             mutate = backend.launch(kernel.mutate)
             plan.donors = [[0]]
             plan.into = lambda arrays, outs: [plan.fn(*arrays) if outs[0] is None else mutate(*arrays)]
-        elif self.optimise and not plan.quick:
+        elif self.optimise and plan.quick:
+            plan.group = GroupKind(backend.place, least=2, most=OPS_PER_TURN)
+        elif self.optimise and not (out.weak or call.op.dynamic):
             plan.group = backend.group(kernel)
         return plan
 

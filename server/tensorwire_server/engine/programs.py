@@ -1,13 +1,14 @@
 """Programs on the server: bound once for each place and set of input specs, then run on the one executor."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensorwire_server.engine.executor import Executor
+from tensorwire_server.engine.fusion import Node
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
-from tensorwire_server.engine.optimiser import Node, schedule
+from tensorwire_server.engine.optimiser import schedule
 from tensorwire_server.engine.plans import Plan, Planner
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound, bind_run
@@ -26,10 +27,10 @@ _HELD_PER_BYTE = 64  # what a byte of a program takes once it is decoded and bou
 @dataclass(frozen=True, slots=True)
 class _Step:
     plan: Plan
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: tuple[Hashable, ...]
+    outputs: tuple[Hashable, ...]
     spare: frozenset[int]  # positions of the inputs that are read here for the last time
-    dead: tuple[int, ...]  # variables to free afterwards
+    dead: tuple[Hashable, ...]  # variables to free afterwards
     weight: int
 
 
@@ -41,7 +42,7 @@ class Executable:
 
     def run(self, executor: Executor, inputs: list[Cell]) -> list[Cell]:
         """Takes over `inputs`, and may overwrite them: pass a share of what must last."""
-        values = dict(zip(self._params, inputs))
+        values: dict[Hashable, Cell] = dict(zip(self._params, inputs))
         values.update(self._constants)
         inputs.clear()
         for step in self._steps:
@@ -56,7 +57,7 @@ class Executable:
         return results
 
 
-def _with_lifetimes(nodes: Sequence[Node], results: Sequence[int]) -> list[_Step]:
+def _with_lifetimes(nodes: Sequence[Node], results: Sequence[Hashable]) -> list[_Step]:
     live, steps = set(results), []
     for node in reversed(nodes):
         dead = {*node.inputs, *node.outputs} - live

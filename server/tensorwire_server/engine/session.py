@@ -215,6 +215,7 @@ class Session:
                 arrived.append((id, self.executor.translate(error, "upload").with_traceback(None)))
                 reader.skip_to(end)
             self.user.bytes_in += spec.nbytes
+        reader.check_end()
         return arrived
 
     def _reply(self, connection: Connection, number: int, outcome: Outcome) -> None:

@@ -7,6 +7,8 @@ run would queue behind all. So they take turns, and whoever else wakes up compet
 import threading
 from collections import deque
 
+OPS_PER_TURN = 256
+
 
 class Turns:
     """A first-come, first-served lock. A plain one would let its holder take it straight back."""

@@ -49,6 +49,7 @@ def create_app(engine: Engine, authenticate: Authenticator | None) -> FastAPI:
         lifespan=_lifespan,
         docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,  # a redirect would lose a proxy's path prefix, and curl shows it as no answer at all
         responses={"4XX": {"model": models.Error, "description": "The request is at fault."}},
         generate_unique_id_function=lambda route: route.name,
     )

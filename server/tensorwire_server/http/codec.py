@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from tensorwire_shared.places import CPU
 
 JSON = "application/json"
 NPY = "application/x-npy"
+_WEIGHT = re.compile(r";\s*q=([01](?:\.[0-9]*)?)")
 _M = TypeVar("_M", bound=BaseModel)
 
 
@@ -26,8 +28,14 @@ def sends_msgpack(headers: Headers) -> bool:
 
 
 def wants_msgpack(headers: Headers) -> bool:
-    accept = headers.get("accept", "").lower()
-    return "msgpack" in accept or ("json" not in accept and sends_msgpack(headers))
+    for_msgpack, for_json = weight(headers, "msgpack"), weight(headers, "json")
+    return for_msgpack > for_json or (for_msgpack == for_json and sends_msgpack(headers))
+
+
+def weight(headers: Headers, word: str) -> float:
+    """The `q` that Accept gives to the media types with `word` in their name; 0 if it names none."""
+    entries = [entry for entry in headers.get("accept", "").lower().split(",") if word in entry]
+    return max((float(q[1]) if (q := _WEIGHT.search(entry)) else 1.0 for entry in entries), default=0.0)
 
 
 def respond(headers: Headers, content: Any, status: int = 200) -> Response:

@@ -1,6 +1,6 @@
 """The bodies of the HTTP API. They validate requests, and are its OpenAPI schemas."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.wire import MSGPACK
 
 DTypeName = Annotated[str, WithJsonSchema({"type": "string", "enum": list(dtypes.BY_NAME)})]
+_NotFinite = Literal["NaN", "Infinity", "-Infinity"]
 PlaceName = Annotated[str, Field(examples=["cpu", "gpu:0"])]
 Sizes = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=MAX_RANK)]
 Data = Annotated[
@@ -55,11 +56,13 @@ class Reference(BaseModel):
     id: str
 
 
-def _shape_of(value: Any) -> str:
+def _shape_of(value: Any) -> str | None:
     if isinstance(value, dict):
         forms = {"id": "reference", "items": "tensor array", "rows": "selected rows"}
         return next((form for key, form in forms.items() if key in value), "tensor")
-    return "list" if isinstance(value, list | tuple) else "number"
+    if isinstance(value, list | tuple):
+        return "list"
+    return "number" if isinstance(value, int | float) or value in get_args(_NotFinite) else None
 
 
 _Inline = Annotated[Tensor, Tag("tensor")] | Annotated[list[Any], Tag("list")]
@@ -88,8 +91,12 @@ Input = Annotated[
     _Dense
     | Annotated[TensorArray, Tag("tensor array")]
     | Annotated[SelectedRows, Tag("selected rows")]
-    | Annotated[StrictBool | StrictInt | StrictFloat | Literal["NaN", "Infinity", "-Infinity"], Tag("number")],
-    Discriminator(_shape_of),
+    | Annotated[StrictBool | StrictInt | StrictFloat | _NotFinite, Tag("number")],
+    Discriminator(
+        _shape_of,
+        custom_error_type="input",
+        custom_error_message='expected a tensor, a list, {"id": ...}, a number, "NaN", "Infinity" or "-Infinity"',
+    ),
 ]
 
 

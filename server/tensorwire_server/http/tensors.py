@@ -96,7 +96,8 @@ async def download(request: Request, session: SessionId, tensor: TensorId) -> Re
 
     def work(workspace: Workspace) -> Response:
         held = workspace.find(tensor)
-        if "npy" in request.headers.get("accept", ""):
+        npy, *others = (codec.weight(request.headers, word) for word in ("npy", "json", "msgpack"))
+        if npy and npy >= max(others):
             return _npy(workspace, held)
         return codec.respond(request.headers, {"id": tensor, **workspace.render(held, data_format(request))})
 

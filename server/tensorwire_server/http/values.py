@@ -10,6 +10,7 @@ from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, brief
 from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.scalar import Scalar
+from tensorwire_shared.specs import spec_of
 
 _WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf}
 
@@ -57,15 +58,17 @@ def from_list(data: Any, dtype: DType | None, shape: tuple[int, ...] | None) -> 
         raise OutOfRangeError(f"the data does not fit {dtype}: {brief(str(error), 100)}") from None
     if shape is not None and (array.size != math.prod(shape) or (len(nested) > 1 and array.size and nested != shape)):
         raise InvalidArgumentError(f"the shape is {list(shape)}, but the data's is {list(nested)}")
-    return array.reshape(nested if shape is None else shape)
+    return array.reshape(spec_of(nested if shape is None else shape, dtype).shape)
 
 
 def to_list(array: Any) -> Any:
     kind = dtypes.KIND[array.dtype]
-    if kind == "c":
-        array = np.stack([array.real, array.imag], axis=-1)
-    if kind not in "fc":
+    if kind not in "fc" or not array.size:
         return array.tolist()
+    if kind == "c":
+        if array.ndim == MAX_RANK:  # no axis is left for the pairs
+            return list(map(to_list, array))
+        array = np.stack([array.real, array.imag], axis=-1)
     array = array.astype(np.float64)
     if np.isfinite(array).all():
         return array.tolist()

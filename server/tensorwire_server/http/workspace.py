@@ -109,16 +109,28 @@ class Workspace:
     def place(self, name: str | None) -> Place:
         return self.session.engine.planner.backend(None if name is None else Place(name)).place
 
+    def place_among(self, inputs: Sequence[Any], default: Place) -> Place:
+        """The place of the first input that has one, which is where the others are meant to go."""
+        for given in inputs:
+            if isinstance(given, models.Reference) and (specs := self.find(given.id).specs):
+                return self.place(specs[0].place)
+            if isinstance(given, models.Tensor) and given.place:
+                return self.place(given.place)
+        return default
+
     def put(self, spec: Spec, data: bytes) -> Held:
         id = self.new_id()
         self.run(("put", id, spec.wire, data))
         return Held((id,), (spec,))
 
     def put_npy(self, body: bytearray, place: Place) -> Held:
+        file = io.BytesIO(body)
         try:
-            array = np.lib.format.read_array(io.BytesIO(body), allow_pickle=False)
+            array = np.lib.format.read_array(file, allow_pickle=False)
         except Exception as error:
             raise InvalidArgumentError(f"the body is not a usable .npy file: {error}") from None
+        if extra := len(body) - file.tell():
+            raise InvalidArgumentError(f"the .npy file's shape takes {array.nbytes} bytes, not {array.nbytes + extra}")
         spec = spec_of(array.shape, dtypes.as_dtype(array.dtype), place)
         return self.put(spec, array.astype(spec.dtype, copy=False).tobytes())
 
@@ -129,6 +141,7 @@ class Workspace:
         if isinstance(given, models.TensorArray):
             return joined([self.take(item, place, dtype) for item in given.items], TENSOR_ARRAY)
         if isinstance(given, models.SelectedRows):
+            place = self.place_among([given.value, given.rows], place)
             rows, value = self.take(given.rows, place, dtypes.int64), self.take(given.value, place, dtype)
             held = joined([rows, value], SELECTED_ROWS, given.height)
             check_selected_rows(*held.specs)
@@ -138,8 +151,6 @@ class Workspace:
         dtype = dtype if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
         shape, data = None if tensor.shape is None else tuple(tensor.shape), tensor.data
         if not isinstance(data, bytes):
-            if shape is not None:
-                spec_of(shape, dtypes.complex128)
             array = values.from_list(data, dtype, shape)
             shape, dtype, data = array.shape, array.dtype, array.tobytes()
         elif tensor.dtype is None or dtype is None or shape is None:
@@ -148,8 +159,7 @@ class Workspace:
 
     def run_op(self, name: str, request: models.OpRequest) -> list[Held]:
         op = find(name)
-        stored = [self.find(given.id) for given in request.inputs if isinstance(given, models.Reference)]
-        place = self.place(request.place or next((spec.place for held in stored for spec in held.specs), None))
+        place = self.place(request.place) if request.place else self.place_among(request.inputs, self.place(None))
         operands: list[Held | Number] = []
         for position, given in enumerate(request.inputs):
             bare = values.number(given)

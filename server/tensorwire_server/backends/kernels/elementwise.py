@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, always, kernel
+from tensorwire_server.backends.kernels.table import Context, always, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.elementwise import whole_step
@@ -16,6 +16,20 @@ def _integer_pow(k: Context, x1: Any, x2: Any) -> Array:
     if k.out.size and (x2 < 0 if k.inputs[1].weak else (x2 < 0).any()):
         raise InvalidArgumentError("integers cannot be raised to negative integer powers")
     return k.xp.pow(x1, x2)
+
+
+@kernel("floor_divide", kinds="f", workspace=3, extra=cast_bytes)
+def _floor_divide(k: Context, x1: Any, x2: Any) -> Array:
+    """With an infinite operand the standard asks for the plain quotient, where NumPy gives NaN or -1."""
+    xp, x1, x2 = k.xp, k.cast(x1), k.cast(x2)
+    return xp.where(xp.isinf(x1) | xp.isinf(x2), x1 / x2, xp.floor_divide(x1, x2))
+
+
+@kernel("expm1", kinds="c", workspace=4)
+def _complex_expm1(k: Context, x: Any) -> Array:
+    """The standard's values at zeros, infinities and NaNs are those of exp(x) - 1. NumPy's formula loses some."""
+    xp, x = k.xp, k.cast(x)
+    return xp.where(xp.isfinite(x) & (x != 0), xp.expm1(x), xp.exp(x) - 1)
 
 
 @kernel("round")

@@ -21,7 +21,7 @@ def _divmod(k: Context, x1: Any, x2: Any) -> Array:
     quotient = (x1 - rest) / x2 - crossed.astype(wide)
     floor = xp.floor(quotient)
     floor = xp.where(quotient == 0, xp.copysign(zero, x1 / x2), floor + (quotient - floor > 0.5).astype(wide))
-    return xp.where(x2 == 0, x1 / x2, floor)
+    return xp.where((x2 == 0) | xp.isinf(x1) | xp.isinf(x2), x1 / x2, floor)
 
 
 @kernel("logical_not", "logical_and", "logical_or", "logical_xor", table=GPU_KERNELS, workspace=2)

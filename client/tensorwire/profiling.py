@@ -1,0 +1,142 @@
+"""A profile of a session: the server's time per op, the bytes moved, and the lines that made the client wait."""
+
+import contextlib
+import json
+import linecache
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tensorwire.files.atomic import replacing
+from tensorwire.session import Session, current_session
+from tensorwire.sites import describe_site, site_of
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError, TensorwireError
+from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
+from tensorwire_shared.specs import Spec
+
+_ROWS = 20
+
+
+class Event(NamedTuple):
+    name: str  # an op, or the file and line that waited
+    track: str  # its place, or the thread that waited
+    start: float  # seconds into the profile
+    seconds: float
+
+
+class Total(NamedTuple):
+    calls: int
+    seconds: float
+
+
+def _totals(events: Iterable[Event]) -> dict[str, Total]:
+    totals: dict[str, Total] = {}
+    for event in events:
+        calls, seconds = totals.get(event.name, (0, 0.0))
+        totals[event.name] = Total(calls + 1, seconds + event.seconds)
+    return dict(sorted(totals.items(), key=lambda pair: -pair[1].seconds))
+
+
+class Profile:
+    """What `profile` gives. It is complete when the `with` block ends; print it, or call `export`."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.bytes_up = self.bytes_down = 0
+        self.promotions: Counter[str] = Counter()  # ops that turned float32 into float64, by file and line
+        self.op_events: list[Event] = []
+        self.wait_events: list[Event] = []
+        self.started = time.perf_counter()
+
+    @property
+    def ops(self) -> dict[str, Total]:
+        """The server's time by op, longest first. A fused chain is one op."""
+        return _totals(self.op_events)
+
+    @property
+    def waits(self) -> dict[str, Total]:
+        """The client's waits by "file:line", longest first."""
+        return _totals(self.wait_events)
+
+    def record_wait(self, started: float) -> None:
+        line, thread = describe_site(site_of(0)), threading.current_thread().name
+        self.wait_events.append(Event(line, thread, started - self.started, time.perf_counter() - started))
+
+    def record_op(self, name: str, attrs: dict[str, Any], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+        widened = outputs[0].dtype == dtypes.float64 and any(spec.dtype == dtypes.float32 for spec in inputs)
+        if widened and attrs.get("dtype") is None and name not in ("setitem", "cond", "while_loop"):
+            self.promotions[describe_site(site_of(0))] += 1
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace in the Trace Event format, which Perfetto and chrome://tracing open."""
+        trace: list[dict[str, Any]] = []
+        for pid, (process, events) in enumerate((("client waits", self.wait_events), ("server", self.op_events)), 1):
+            tracks = {track: 1000 * pid + n for n, track in enumerate(dict.fromkeys(event.track for event in events))}
+            trace.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process}})
+            trace += [
+                {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": t}}
+                for t, tid in tracks.items()
+            ]
+            free_at = dict.fromkeys(tracks, 0.0)
+            for name, track, start, seconds in events:
+                start = max(start, free_at[track])  # a GPU starts a kernel once the one before has ended
+                free_at[track] = start + seconds
+                trace.append(
+                    {"ph": "X", "name": name, "pid": pid, "tid": tracks[track], "ts": start * 1e6, "dur": seconds * 1e6}
+                )
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": trace, "displayTimeUnit": "ms"}).encode())
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.seconds * 1e3:.1f} ms in all, {sum(e.seconds for e in self.op_events) * 1e3:.1f} ms in kernels; "
+            f"{format_size(self.bytes_up)} up, {format_size(self.bytes_down)} down"
+        ]
+        if len(self.op_events) >= MAX_PROFILE_EVENTS:
+            lines.append(f"Only the first {MAX_PROFILE_EVENTS:,} ops were timed.")
+        for heading, totals, label in (
+            ("Op on the server", self.ops, str),
+            ("Line that waited", self.waits, _with_source),
+        ):
+            lines += ["", f"{'Count':>8} {'Total ms':>10} {'Each ms':>9}  {heading}"]
+            for name, (calls, seconds) in list(totals.items())[: _ROWS if label is str else None]:
+                lines.append(f"{calls:>8} {seconds * 1e3:>10.2f} {seconds * 1e3 / calls:>9.3f}  {label(name)}")
+            if label is str and len(totals) > _ROWS:
+                lines.append(f"{'':>31}and {len(totals) - _ROWS} more")
+        if self.promotions:
+            lines += ["", f"{'Count':>8}  Line that promoted float32 to float64"]
+            lines += [f"{count:>8}  {_with_source(site)}" for site, count in self.promotions.most_common()]
+        return "\n".join(lines)
+
+
+def _with_source(site: str) -> str:
+    path, _, number = site.rpartition(":")
+    return f"{path.removeprefix(os.getcwd() + os.sep)}:{number}  {linecache.getline(path, int(number)).strip()[:70]}".rstrip()
+
+
+@contextlib.contextmanager
+def profile(session: Session | None = None) -> Iterator[Profile]:
+    """Profile the block, in the current session by default. It waits for queued work on the way in and out."""
+    session = session or current_session()
+    if session.profile:
+        raise InvalidArgumentError("this session is being profiled already")
+    session.ask([("profile", next(session.ids), True)], counts=False, raises=False)
+    result = session.profile = Profile()
+    session.entries.clear()  # ops that are cached take a short cut that reports nothing
+    try:
+        yield result
+    except BaseException:
+        session.profile = None
+        with contextlib.suppress(TensorwireError):
+            session.submit(("profile", next(session.ids), None))
+        raise
+    finally:
+        session.profile = None
+        session.entries.clear()
+    (events,) = session.ask([("profile", next(session.ids), False)], counts=False, raises=False)
+    result.seconds = time.perf_counter() - result.started
+    result.op_events = [Event(name, place, max(0, start), seconds) for name, place, start, seconds in events]

@@ -1,0 +1,107 @@
+"""Elementwise chains on the CPU, a cache-sized block at a time and on every allowed core.
+
+Each block goes through the very kernels that the whole array would, so the results are the same to the bit. What is
+saved is the trip through main memory, and the fresh pages, of every intermediate.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tensorwire_server.backends import machine
+from tensorwire_server.backends.base import Array, Group, Kernel
+from tensorwire_shared.limits import KIB
+
+MIN_ELEMENTS = 1 << 16
+BLOCK_BYTES = 256 * KIB
+# Below this, waking a thread costs more than it saves. It also keeps the updates of a small model, which come between
+# matrix products, from competing with BLAS's threads, which spin for a while after each.
+PARALLEL_ELEMENTS = 1 << 20
+
+_HELPERS = machine.cpu_count() - 1
+_pool = ThreadPoolExecutor(max(1, _HELPERS), "blocks", lambda: np.seterr(all="ignore"))
+
+
+def can_block(kernel: Kernel) -> bool:
+    """Leaves out what can fail on some elements, and complex products, whose rounding depends on their alignment."""
+    call, out = kernel.call, kernel.outputs[0]
+    may_fail = (call.name == "pow" and out.kind == "i") or bool(call.variables)
+    is_real = all(spec.kind != "c" for spec in (*kernel.inputs, out))
+    return call.op.elementwise and out.size >= MIN_ELEMENTS and is_real and not may_fail
+
+
+def _cuts(shape: tuple[int, ...], elements: int) -> Iterator[tuple[Any, ...]]:
+    axis = next(n for n in range(len(shape)) if math.prod(shape[n + 1 :]) <= elements)
+    rows = elements // math.prod(shape[axis + 1 :])
+    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], rows)):
+        yield (*outer, slice(start, start + rows))
+
+
+class Blocked:
+    def __init__(self, group: Group) -> None:
+        specs, count, last_use = group.specs, len(group.inputs), group.last_uses()
+        self._shape, self._size = specs[-1].shape, specs[-1].size
+        self._elements = BLOCK_BYTES // max(spec.dtype.itemsize for spec in specs if spec.size > 1)
+        self._out_dtypes = [specs[slot].dtype for slot in group.outputs]
+        self._large = [n for n, spec in enumerate(group.inputs) if spec.size > 1]
+        self._has_integers = any(spec.weak and spec.kind == "i" for spec in group.inputs)
+        # The registers are the inputs, then the outputs, then scratch blocks.
+        self._scratch: list[Any] = []
+        self._steps: list[tuple[Any, bool, list[int], int]] = []
+        register = {slot: slot for slot in range(count)} | {slot: count + n for n, slot in enumerate(group.outputs)}
+        first_scratch = len(register)
+        free: dict[Any, list[int]] = {}
+        for number, (kernel, operands) in enumerate(group.steps):
+            for slot in set(operands):
+                if last_use[slot] == number and register[slot] >= first_scratch:
+                    free.setdefault(specs[slot].dtype, []).append(register[slot])
+            slot, dtype = count + number, kernel.outputs[0].dtype
+            if slot not in register and free.get(dtype):
+                register[slot] = free[dtype].pop()
+            elif slot not in register:
+                register[slot] = first_scratch + len(self._scratch)
+                self._scratch.append(dtype)
+            fn = kernel.raw or kernel.fn
+            self._steps.append((fn, isinstance(fn, np.ufunc), [register[n] for n in operands], register[slot]))
+
+    def __call__(self, arrays: Sequence[Array], outs: Sequence[Array | None]) -> list[Array]:
+        results = [np.empty(self._shape, dtype) if out is None else out for out, dtype in zip(outs, self._out_dtypes)]
+        flat = all(arrays[n].shape == self._shape and arrays[n].flags.c_contiguous for n in self._large)
+        shape = (self._size,) if flat else self._shape
+        wholes = [x.reshape(()) if isinstance(x, np.ndarray) and x.size == 1 else x for x in arrays]
+        for n in self._large:
+            wholes[n] = arrays[n].reshape(-1) if flat else np.broadcast_to(arrays[n], shape)
+        wholes += [result.reshape(shape) for result in results]
+        if self._has_integers:  # one that does not fit must fail before any storage is overwritten
+            self._work(wholes, iter([(slice(0),)]))
+        cuts = iter(list(_cuts(shape, self._elements)))  # a list's iterator can be shared between threads
+        helpers = [_pool.submit(self._work, wholes, cuts) for _ in range(_HELPERS * (self._size >= PARALLEL_ELEMENTS))]
+        try:
+            self._work(wholes, cuts)
+        finally:
+            for helper in helpers:
+                if not helper.cancel():  # if the pool is busy with another session's work, this thread does it all
+                    helper.result()
+        return results
+
+    def _work(self, wholes: list[Any], cuts: Iterator[tuple[Any, ...]]) -> None:
+        count, shape = len(wholes), None
+        cut_up = [*self._large, *range(count - len(self._out_dtypes), count)]
+        registers = list(wholes)
+        buffers = [np.empty(min(self._elements, self._size), dtype) for dtype in self._scratch]
+        for cut in cuts:
+            for n in cut_up:
+                registers[n] = wholes[n][cut]
+            block = registers[count - 1]
+            if block.shape != shape:
+                shape = block.shape
+                registers[count:] = [buffer[: block.size].reshape(shape) for buffer in buffers]
+            for fn, is_ufunc, sources, target in self._steps:
+                if is_ufunc:
+                    fn(*[registers[n] for n in sources], out=registers[target])
+                else:
+                    np.copyto(registers[target], fn(*[registers[n] for n in sources]), casting="unsafe")
