@@ -53,9 +53,19 @@ def samples(dtype):
     return (np.append(values, [1j, -2 + 1j]) if dtype.kind == "c" else values).astype(dtype)
 
 
+def reference(name):
+    """With an infinite operand, the standard's floor_divide is the plain quotient."""
+
+    def floor_divide(x, y):
+        infinite = np.isinf(np.asarray(x, np.result_type(x, y))) | np.isinf(np.asarray(y, np.result_type(x, y)))
+        return np.where(infinite, np.divide(x, y), np.floor_divide(x, y))
+
+    return floor_divide if name == "floor_divide" else np.remainder
+
+
 @pytest.mark.parametrize("name", ["floor_divide", "remainder"])
 def test_float_division(name):
-    function = getattr(np, name)
+    function = reference(name)
     for first, second in itertools.product(FLOATS, [*FLOATS, dtypes.int8, dtypes.int64]):
         x, y = samples(first)[:, None], samples(second)
         assert_same(run(name, x, y), function(x, y))
@@ -71,7 +81,7 @@ def test_float_division(name):
 def test_bfloat16_division_rounds_once(name):
     x = samples(dtypes.bfloat16)
     wide = x.astype(np.float32)
-    actual, expected = run(name, x[:, None], x), getattr(np, name)(wide[:, None], wide).astype(x.dtype)
+    actual, expected = run(name, x[:, None], x), reference(name)(wide[:, None], wide).astype(x.dtype)
     assert actual.dtype == x.dtype
     assert_same(actual.astype(np.float32), expected.astype(np.float32))
 

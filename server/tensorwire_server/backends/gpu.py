@@ -16,8 +16,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorwire_server.backends.base import Array, Backend
+from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
+from tensorwire_server.backends.cuda_chains import Chains, kind_of
 from tensorwire_server.backends.kernels.gpu import GPU_KERNELS
+from tensorwire_server.backends.kernels.gpu_rows import ROW_KERNELS
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import Place
@@ -68,7 +70,7 @@ def _one_line(error: Exception) -> str:
 
 
 class GpuBackend(Backend):
-    overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS
+    overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS | ROW_KERNELS
     drives_copies = True
 
     def __init__(self, place: Place) -> None:
@@ -88,6 +90,7 @@ class GpuBackend(Backend):
         except Exception as error:
             raise UnavailableError(f"cannot use {place}: {_one_line(error)}") from None
         self._copier = ThreadPoolExecutor(1, f"copy-{place}", self._device.use)
+        self._chains = Chains(cupy)
 
     def describe(self) -> str:
         name = cupy.cuda.runtime.getDeviceProperties(self._device.id)["name"]
@@ -104,6 +107,12 @@ class GpuBackend(Backend):
             return fn(*operands)
 
         return on_device
+
+    def group(self, kernel: Kernel) -> GroupKind | None:
+        return kind_of(kernel, self.place)
+
+    def fuse(self, kind: GroupKind, group: Group) -> Fused:
+        return self._chains.fuse(group)
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
         return self._upload(*self._allocate(spec), fill)
