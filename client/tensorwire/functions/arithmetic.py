@@ -193,7 +193,8 @@ def round(x: Operand, /, decimals: int = 0) -> Tensor:
     if integer(decimals) == 0 or (decimals > 0 and dtypes.KIND[x.dtype] in "biu"):
         return apply("round", x)
     scale = 10.0 ** builtins.abs(decimals)
-    rounded = apply("round", x * scale) / scale if decimals > 0 else apply("round", x / scale) * scale
+    wide = x.astype(dtypes.working(x.dtype), copy=False)  # 1000 * 100 is infinite in float16
+    rounded = apply("round", wide * scale) / scale if decimals > 0 else apply("round", wide / scale) * scale
     return rounded.astype(x.dtype, copy=False)
 
 

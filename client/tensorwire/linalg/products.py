@@ -9,7 +9,7 @@ from tensorwire.autograd.tape import Like, gradient
 from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
 from tensorwire.functions.linear_algebra import pair
-from tensorwire.functions.statistical import Axes, extreme_gradient, reduce
+from tensorwire.functions.statistical import Axes, extreme_gradient, reduce, widened
 from tensorwire.linalg.decompositions import svdvals
 from tensorwire.linalg.solvers import default_cutoff
 from tensorwire.tensor import Tensor
@@ -51,8 +51,9 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     x1, x2 = (tw.moveaxis(x, axis, -1) for x in pair(x1, x2))
     if not x1.shape[-1] == x2.shape[-1] == 3:
         raise InvalidArgumentError(f"cross: the vectors must have 3 elements, not {x1.shape[-1]} and {x2.shape[-1]}")
+    final, x1, x2 = tw.result_type(x1, x2), widened(x1), widened(x2)
     product = tw.roll(x1, -1, -1) * tw.roll(x2, 1, -1) - tw.roll(x1, 1, -1) * tw.roll(x2, -1, -1)
-    return tw.moveaxis(product, -1, axis)
+    return tw.moveaxis(product.astype(final, copy=False), -1, axis)
 
 
 def vector_norm(x: Operand, /, *, axis: Integers | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
@@ -79,7 +80,7 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> T
     if ord == "fro":
         result = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
-        result = tw.sum(svdvals(x), -1)
+        result = tw.sum(svdvals(widened(x)), -1).astype(dtypes.real_of(dtypes.inexact(x.dtype)), copy=False)
     elif ord in (1, -1, 2, -2, math.inf, -math.inf):
         lengths = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
         result = vector_norm(lengths, axis=-1, ord=math.copysign(math.inf, ord))

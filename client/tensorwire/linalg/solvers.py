@@ -9,6 +9,7 @@ from tensorwire.autograd.tape import gradient
 from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Operand, integer, tensor
 from tensorwire.functions.linear_algebra import adjoint
+from tensorwire.functions.statistical import widened
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
@@ -105,7 +106,7 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     Call("inv", {}).infer([x._value.spec])  # it must be square
     if n == 0:
         return tw.zeros_like(x) + identity(x)
-    base = result = inv(x) if n < 0 else x
+    base = result = inv(widened(x)) if n < 0 else widened(x)
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
-    return x.copy() if result is x else result
+    return x.copy() if n == 1 else result.astype(x.dtype) if x.dtype in dtypes.HALVES else result

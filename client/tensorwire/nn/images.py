@@ -9,6 +9,7 @@ from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidTypeError
 from tensorwire_shared.ops.nn import Pair, pair
 from tensorwire_shared.ops.shapes import known
 from tensorwire_shared.places import Layout
@@ -54,6 +55,8 @@ def conv2d(
     bias: Operand = None,
 ) -> Tensor:
     """Cross-correlate images with a weight of shape (outputs, channels / groups, height, width), in either layout."""
+    if stride is None or getattr(stride, "dtype", dtypes.int64).kind not in "iu":  # PyTorch's order of arguments
+        raise InvalidTypeError("conv2d: the third argument is the stride; pass a bias as bias=")
     geometry = {"stride": integers(stride), "padding": integers(padding), "dilation": integers(dilation)}
     inputs = [x, weight] if bias is None else [x, weight, bias]
     layout = _layout(x, layout) if isinstance(x, Tensor) else Layout(layout or "NCHW").value

@@ -17,6 +17,7 @@ from tensorwire.structured import SelectedRows
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.ops.shapes import check_rank
 
 
 def linear(input: Operand, weight: Operand, bias: Operand = None) -> Tensor:
@@ -48,7 +49,7 @@ gradient("embedding", None, _embedding_gradient)
 
 
 def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
-    """Normalise over the last axes (as many as the weight has, or one) to mean 0 and variance 1, then scale and shift."""
+    """Bring the last axes (as many as the weight has, or one) to mean 0 and variance 1, then scale and shift."""
     return apply("layer_norm", x, 1 if weight is None else weight, 0 if bias is None else bias, eps=float(eps))
 
 
@@ -78,12 +79,15 @@ def dropout(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
 gradient("dropout", lambda g, keys, p: apply("dropout", g, *keys, p=p))
 
 
-def cross_entropy(logits: Operand, labels: Operand, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
-    """The negative log-probability of integer labels, with the classes on the last axis of `logits`.
+def cross_entropy(
+    logits: Operand, labels: Operand, ignore_index: int = -100, reduction: str = "mean", *, axis: int = -1
+) -> Tensor:
+    """The negative log-probability of integer labels, with the classes along `axis` (PyTorch has them on axis 1).
 
     A row whose label is `ignore_index` adds nothing, and is not counted in the mean. `reduction` is "mean", "sum" or
     "none".
     """
+    logits = logits if integer(axis) == -1 else tw.moveaxis(logits, axis, -1)
     return apply("cross_entropy", logits, labels, ignore_index=integer(ignore_index), reduction=reduction)
 
 
@@ -91,10 +95,18 @@ def _cross_entropy_gradient(g: Tensor, x: Tensor, y: Tensor, ignore_index: int, 
     counted, wide = y != ignore_index, dtypes.working(g.dtype)
     weights = tw.where(counted, g / tw.sum(counted, dtype=wide) if reduction == "mean" else g, 0)
     chosen = y[..., None] == tw.arange(x.shape[-1], device=g.place)
-    return (softmax(x.astype(wide, copy=False)) - chosen) * weights[..., None]
+    x = tw.where(counted[..., None], widened(x), 0)  # an ignored row may be all -inf, or NaN
+    return (softmax(x) - chosen) * weights[..., None]
 
 
 gradient("cross_entropy", _cross_entropy_gradient)
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    own = integer(x.shape[-3])
+    if not own or heads % own:
+        raise InvalidArgumentError(f"attention: {heads} query heads cannot share {own} key or value heads evenly")
+    return x if own == heads else tw.repeat(x, heads // own, axis=-3)
 
 
 def scaled_dot_product_attention(
@@ -113,8 +125,10 @@ def scaled_dot_product_attention(
     `scale` defaults to 1 / sqrt(query.shape[-1]). With `enable_gqa`, key and value may have fewer heads.
     """
     query, key, value = tensor(query), tensor(key), tensor(value)
+    for x in query, key, value:
+        check_rank(x._value.spec, 3 if enable_gqa else 2, what="each of the query, key and value")
     if enable_gqa:
-        key, value = (tw.repeat(x, integer(query.shape[-3]) // integer(x.shape[-3]), axis=-3) for x in (key, value))
+        key, value = (_with_heads(x, integer(query.shape[-3])) for x in (key, value))
     scale = 1 / math.sqrt(integer(query.shape[-1]) or 1) if scale is None else float(scale)
     final = tw.result_type(query, key, value)
     query = widened(query)  # so that 16-bit floats are rounded only at the end

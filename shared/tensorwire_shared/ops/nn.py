@@ -73,9 +73,12 @@ def _cross_entropy(logits: Spec, labels: Spec, *, ignore_index: int, reduction: 
     check_kind(logits, "f", "the logits")
     check_kind(labels, "iu", "the labels")
     check_rank(logits, 1, what="the logits")
-    if not shapes_agree(logits.shape[:-1], labels.shape) or logits.shape[-1] == 0:
+    if logits.shape[-1] == 0:
+        raise InvalidArgumentError(f"logits of shape {logits.shape} have no classes")
+    if not shapes_agree(logits.shape[:-1], labels.shape):
         raise InvalidArgumentError(
-            f"logits of shape {logits.shape} need classes, and labels of shape {logits.shape[:-1]}, not {labels.shape}"
+            f"with the classes on the last axis, logits of shape {logits.shape} need labels of shape "
+            f"{logits.shape[:-1]}, not {labels.shape}"
         )
     return labels.shape if reduction == "none" else (), logits.dtype
 
