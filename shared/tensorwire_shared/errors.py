@@ -1,5 +1,6 @@
 """The error tree. Each error is also the built-in that a NumPy user would catch, and has a code on the wire."""
 
+import reprlib
 from typing import ClassVar
 
 from numpy.linalg import LinAlgError as NumpyLinAlgError
@@ -100,7 +101,30 @@ def from_code(code: str, message: str) -> TensorwireError:
     return _BY_CODE.get(code, TensorwireError)(message)
 
 
+class _Clipped(reprlib.Repr):
+    """A repr whose depth and length do not grow with the value, which may come from the wire."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxtuple, self.maxlist = 4, 20, 20
+        self.maxstring = self.maxother = self.maxlong = 1000
+
+    def repr_bytes(self, value: bytes | bytearray, level: int) -> str:
+        return repr(value[: self.maxstring])
+
+    def repr_int(self, value: int, level: int) -> str:
+        return repr(value) if value.bit_length() < 2000 else f"<an integer of {value.bit_length()} bits>"
+
+    def repr_ExtType(self, value: object, level: int) -> str:
+        return "<a msgpack extension>"
+
+    repr_bytearray = repr_bytes
+
+
+_clipped = _Clipped().repr
+
+
 def brief(value: object, width: int = 60) -> str:
     """A user's value for a message: quoted, so that it stays on one line, and short."""
-    text = repr(value[: width + 1] if isinstance(value, str | bytes | list | tuple) else value)
+    text = _clipped(value)
     return text if len(text) <= width else text[: width - 3] + "..."

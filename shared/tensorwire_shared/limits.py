@@ -1,6 +1,7 @@
 """The stated limits, and sizes as people write them."""
 
 import re
+from fractions import Fraction
 
 from tensorwire_shared.errors import InvalidArgumentError, brief
 
@@ -13,7 +14,7 @@ MAX_CONTAINERS = 2_000_000  # lists and maps in one message
 MAX_BLOCK_DEPTH = 32  # branches and loops inside each other
 MAX_TREE_DEPTH = 32  # containers inside each other
 MAX_NAME_LENGTH = 256
-MAX_TENSORS = 1_000_000  # per session, and published per user
+MAX_TENSORS = 1_000_000  # per session
 MAX_SESSIONS = 256  # per user
 MAX_NAMES = 10_000  # published names, and stored programs, per user
 MAX_UNACKNOWLEDGED = 64  # batches in flight; their replies must fit a socket's buffer
@@ -29,11 +30,11 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 def parse_size(text: str | int) -> int:
     """Bytes in `8GiB`, `1.5 GB` or `512m`. `GB` counts in thousands; `GiB` and a bare `G` in 1024s."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?\s*", str(text).lower())
-    if not found:
+    found = re.fullmatch(r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(ib?|b)?|b)?\s*", str(text).lower())
+    if not found or (not found[2] and Fraction(found[1]) % 1):  # a fraction of a byte has lost its unit
         raise InvalidArgumentError(f"{brief(text)} is not a size; write it like 8GiB, 500MB or 1073741824")
     base = 1000 if found[3] == "b" else 1024
-    return int(float(found[1]) * base ** _UNITS[found[2] or ""])
+    return int(Fraction(found[1]) * base ** _UNITS[found[2] or ""])
 
 
 def format_size(nbytes: float) -> str:

@@ -35,7 +35,7 @@ def add(
 def list_users(users: File) -> None:
     """List the users and their limits."""
     rows = []
-    for name, entry in users_file.read(users.expanduser()).items():
+    for name, entry in users_file.read(users).items():
         limits = [
             f"{place}={format_size(n)}".removeprefix(f"{users_file.DEFAULT}=") for place, n in entry.memory.items()
         ]
@@ -44,7 +44,8 @@ def list_users(users: File) -> None:
 
 
 @app.command()
-def revoke(name: Name, users: File) -> None:
+def revoke(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The user's name, or their token.")], users: File
+) -> None:
     """Remove a user. The server closes their sessions, and frees what they published and stored."""
-    users_file.revoke(users, name)
-    print(f"revoked the token of {name!r}", file=sys.stderr)
+    print(f"revoked the token of {users_file.revoke(users, name)!r}", file=sys.stderr)

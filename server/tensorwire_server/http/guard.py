@@ -69,7 +69,10 @@ class Guard:
         if self._anyone is not None and not is_loopback(host[0]):
             raise ForbiddenError(f"a server without a token answers only to localhost, not {brief(headers['host'])}")
         if "origin" in headers and (not host[0] or _address(headers["origin"]) != host):
-            raise ForbiddenError(f"requests from the origin {brief(headers['origin'])} are refused")
+            raise ForbiddenError(
+                f"requests from the origin {brief(headers['origin'])} are refused, since the host is "
+                f"{brief(headers.get('host'))}; a proxy must pass the Host header on, with its port"
+            )
 
     def _user(self, headers: Headers) -> User:
         if self._authenticate is None:
