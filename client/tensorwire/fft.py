@@ -13,7 +13,7 @@ from tensorwire.functions.arguments import Integers, Operand, integer, optional_
 from tensorwire.functions.manipulation import sliced
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.fft import Sizes, transform_sizes
 from tensorwire_shared.ops.shapes import normal_axes
 
@@ -105,7 +105,10 @@ for _pair in ("fftn", "ifftn"), ("ifftn", "fftn"), ("rfftn", "ifftn"), ("irfftn"
 def _frequencies(counts: Tensor, n: int, d: float, dtype: Any) -> Tensor:
     if integer(n) < 1 or d == 0:
         raise InvalidArgumentError(f"frequencies need a positive n and a spacing that is not 0, not {n} and {d}")
-    return (counts * (1 / (n * d))).astype(dtypes.float64 if dtype is None else dtype, copy=False)
+    dtype = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    if dtypes.KIND[dtype] not in "fc":
+        raise InvalidTypeError(f"frequencies need a floating dtype, not {dtype}")
+    return (counts * (1 / (n * d))).astype(dtype, copy=False)
 
 
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: object = None) -> Tensor:

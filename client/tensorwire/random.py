@@ -1,16 +1,20 @@
 """Random tensors. Each draw is a pure function of the session's seed and a counter, the same on every place."""
 
-import operator
+import secrets
+from numbers import Real
 from typing import Any
 
 from tensorwire.autograd.tape import no_gradient
 from tensorwire.dispatch import create
 from tensorwire.functions import arguments
-from tensorwire.functions.arguments import Integers, optional_dtype
+from tensorwire.functions.arguments import Integers, Operand, optional_dtype
+from tensorwire.functions.creation import to_tensor
 from tensorwire.scope import scope
 from tensorwire.session import Session, current_session
 from tensorwire.tensor import Tensor
-from tensorwire_shared.errors import InvalidArgumentError, ProgramError, brief
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
+from tensorwire_shared.ops.shapes import check_broadcasts_to
 from tensorwire_shared.scalar import Scalar
 
 __all__ = ["get_state", "integers", "normal", "permutation", "seed", "set_state", "uniform"]
@@ -18,9 +22,9 @@ __all__ = ["get_state", "integers", "normal", "permutation", "seed", "set_state"
 no_gradient("random_normal", "random_uniform", "random_integers", "random_permutation")
 
 
-def seed(n: int) -> None:
+def seed(n: int | None = None) -> None:
     """Restart the current session's random numbers. Without a seed they start from the system's entropy."""
-    set_state((arguments.integer(n), 0))
+    set_state((secrets.randbits(64) if n is None else arguments.integer(n), 0))
 
 
 def get_state() -> tuple[int, int]:
@@ -32,7 +36,7 @@ def set_state(state: Any) -> None:
     """Go back to a state from `get_state`."""
     if (region := scope.get().region) is not None and not region.floating:
         raise ProgramError("a seed set inside a jit function would apply only while it is traced; set it outside")
-    parts = tuple(map(operator.index, state))
+    parts = arguments.integers(state)
     if len(parts) != 2 or not (0 <= parts[0] < 1 << 64 and 0 <= parts[1] < 1 << 62):
         raise InvalidArgumentError(f"a seed is from 0 to 2**64 - 1, and a state is (seed, counter), not {brief(state)}")
     current_session().random_state = parts[0], parts[1]
@@ -53,30 +57,41 @@ def next_key(near: Tensor | None = None) -> tuple[Any, ...]:
     return advance(owner if isinstance(owner, Session) else current_session(), 1)
 
 
-def normal(
-    shape: Integers = (), mean: float = 0, std: float = 1, *, dtype: Any = None, device: object = None
-) -> Tensor:
-    """Normally distributed values, float64 by default."""
+def _stretched(name: str, shape: Integers, first: Any, second: Any, dtype: Any, device: object) -> Tensor:
+    """A standard draw, scaled and shifted by parameters that are arrays. Gradients reach them."""
+    if isinstance(second, tuple):
+        raise InvalidTypeError(f"{name}: the shape is the first argument, not the last as in NumPy")
+    final = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    near = next((x for x in (first, second) if isinstance(x, Tensor) and not x._value.spec.weak), None)
     sizes = arguments.integers(shape)
-    return create(
-        "random_normal", device, *next_key(), shape=sizes, mean=float(mean), std=float(std), dtype=optional_dtype(dtype)
-    )
+    unit = create(name, device, *next_key(near), near=near, shape=sizes, dtype=dtypes.working(final))
+    first, second = (to_tensor(x, near=unit) if isinstance(x, list) else x for x in (first, second))
+    for x in first, second:
+        check_broadcasts_to(getattr(x, "shape", ()), sizes)
+    return (unit * (second if name == "random_normal" else second - first) + first).astype(final, copy=False)  # type: ignore[no-any-return]
+
+
+def normal(
+    shape: Integers = (), mean: Operand = 0, std: Operand = 1, *, dtype: Any = None, device: object = None
+) -> Tensor:
+    """Normally distributed values, float64 by default. `mean` and `std` may be tensors that broadcast to `shape`."""
+    if not (isinstance(mean, Real) and isinstance(std, Real)):
+        return _stretched("random_normal", shape, mean, std, dtype, device)
+    attrs: dict[str, Any] = {"shape": arguments.integers(shape), "mean": float(mean), "std": float(std)}
+    return create("random_normal", device, *next_key(), **attrs, dtype=optional_dtype(dtype))
 
 
 def uniform(
-    shape: Integers = (), low: float = 0, high: float = 1, *, dtype: Any = None, device: object = None
+    shape: Integers = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None, device: object = None
 ) -> Tensor:
-    """Values spread evenly from `low` up to but without `high`, float64 by default."""
-    sizes = arguments.integers(shape)
-    return create(
-        "random_uniform",
-        device,
-        *next_key(),
-        shape=sizes,
-        low=float(low),
-        high=float(high),
-        dtype=optional_dtype(dtype),
-    )
+    """Values spread evenly from `low` up to but without `high`, float64 by default.
+
+    The bounds may be tensors that broadcast to `shape`, and then rounding can reach `high`.
+    """
+    if not (isinstance(low, Real) and isinstance(high, Real)):
+        return _stretched("random_uniform", shape, low, high, dtype, device)
+    attrs: dict[str, Any] = {"shape": arguments.integers(shape), "low": float(low), "high": float(high)}
+    return create("random_uniform", device, *next_key(), **attrs, dtype=optional_dtype(dtype))
 
 
 def integers(low: int, high: int, shape: Integers = (), *, dtype: Any = None, device: object = None) -> Tensor:

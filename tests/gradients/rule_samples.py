@@ -67,11 +67,6 @@ def assigned_through_view(x, value):
     return x
 
 
-def seeded_dropout(x):
-    tw.random.seed(1)
-    return nn.dropout(x, 0.4)
-
-
 def projectors(decomposition):
     values, vectors = decomposition
     return values, vectors[..., :, None, :] * tw.conj(vectors)[..., None, :, :]
@@ -82,10 +77,29 @@ def eig_in_order(x):
     return tw.sum(tw.sin(values), -1), tw.sum(outer * tw.cos(values)[..., None, None, :], -1)
 
 
+def complement(basis, rank):
+    return basis[..., rank:] @ adjoint(basis[..., rank:])
+
+
 def svd_parts(x, full):
     u, s, vh = linalg.svd(x, full_matrices=full)
-    u, vh = u[..., : s.shape[-1]], vh[..., : s.shape[-1], :]
-    return s, abs(u) ** 2, abs(vh) ** 2, u[..., None] * vh[..., None, :, :]
+    rank = s.shape[-1]
+    null_spaces = complement(u, rank), complement(adjoint(vh), rank)
+    u, vh = u[..., :rank], vh[..., :rank, :]
+    return s, abs(u) ** 2, abs(vh) ** 2, u[..., None] * vh[..., None, :, :], *null_spaces
+
+
+def complete_qr(x):
+    q, r = linalg.qr(x, mode="complete")
+    return q[..., : x.shape[-1]], r, complement(q, x.shape[-1])
+
+
+def seeded(fn):
+    def call(*tensors):
+        tw.random.seed(1)
+        return fn(*tensors)
+
+    return call
 
 
 # Elementwise
@@ -106,11 +120,11 @@ reals("gelu", partial(nn.gelu, approximate=True), (2, 3))
 add("imag", tw.imag, cplx(2, 3))
 for name in "add", "subtract", "multiply", "divide":
     both(name, getattr(tw, name), (2, 1, 3), (4, 1))
-    both(name, lambda x, fn=getattr(tw, name): (fn(x, 1.5), fn(2 - 1j, x)), (3,))
+    both(name, lambda x, name=name: (getattr(tw, name)(x, 1.5), getattr(tw, name)(2 - 1j, x)), (3,))
     reals(name, getattr(tw, name), (0, 3), ())
 for name in ["atan2", "copysign", "floor_divide", "hypot", "logaddexp", "maximum", "minimum", "nextafter", "remainder"]:
     reals(name, getattr(tw, name), (2, 1, 3), (4, 1))
-    reals(name, lambda x, fn=getattr(tw, name): (fn(x, 0.7), fn(-0.7, x)), (5,))
+    reals(name, lambda x, name=name: (getattr(tw, name)(x, 0.7), getattr(tw, name)(-0.7, x)), (5,))
 add("pow", tw.pow, real(2, 3, low=0.5), real(3))
 add("pow", tw.pow, real(3, low=0.5), np.array([0.0, 1.0, 2.0]))
 add("pow", tw.pow, cplx(2, 3), cplx(3))
@@ -236,13 +250,13 @@ for shapes in [(3, 3), (3,)], [(2, 3, 3), (3,)], [(3, 3), (2, 3, 2)], [(2, 1, 3,
     both("solve", linalg.solve, *shapes)
 for shape in (3, 3), (2, 4, 2), (2, 2, 4):
     both("qr", linalg.qr, shape)
+    both("qr", complete_qr, shape)
     both("qr", lambda x: linalg.qr(x).R, shape)
     both("qr", lambda x: linalg.qr(x).Q, shape)
     both("svd", partial(svd_parts, full=False), shape)
     both("svd", partial(svd_parts, full=True), shape)
     both("svdvals", linalg.svdvals, shape)
     both("pinv", linalg.pinv, shape)
-both("qr", partial(linalg.qr, mode="complete"), (2, 3))
 both("pinv", lambda x, y: linalg.pinv(x @ y, rtol=1e-9), (4, 2), (2, 3))
 
 # Fourier transforms
@@ -265,10 +279,11 @@ both("embedding", partial(nn.embedding, [[0, 2], [2, 2]]), (4, 3))
 for reduction in "mean", "sum", "none":
     reals("cross_entropy", partial(nn.cross_entropy, labels=[[0, -100], [2, 2]], reduction=reduction), (2, 2, 3))
 reals("cross_entropy", partial(nn.cross_entropy, labels=1), (3,))
+reals("cross_entropy", partial(nn.cross_entropy, labels=[0, 2], axis=0), (3, 2))
 for shape in (3,), (4, 3), (2, 4, 3):
     both("linear", nn.linear, shape, (2, 3))
     reals("linear", nn.linear, shape, (2, 3), (2,))
-reals("dropout", seeded_dropout, (4, 5))
+reals("dropout", seeded(partial(nn.dropout, p=0.4)), (4, 5))
 _attend = nn.scaled_dot_product_attention
 reals("attention_weights", _attend, (2, 2, 3, 4), (2, 5, 4), (5, 2), (3, 5))
 reals("attention_weights", partial(_attend, is_causal=True, scale=0.3), (2, 3, 4), (2, 5, 4), (2, 5, 2))
@@ -283,8 +298,9 @@ for layout, shape in ("NCHW", (2, 4, 5, 6)), ("NHWC", (2, 5, 6, 4)):
             (6, 4 // options.get("groups", 1), 2, 3),
             (6,),
         )
-    for name, window in itertools.product(("max_pool2d", "avg_pool2d"), [(2,), ((3, 2), (2, 1), 1)]):
-        reals(name, lambda x, fn=getattr(nn, name), window=window, layout=layout: fn(x, *window, layout=layout), shape)
+    for name in "max_pool2d", "avg_pool2d":
+        for window in {"kernel_size": 2}, {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1}:
+            reals(name, partial(getattr(nn, name), **window, layout=layout), shape)
 reals("conv2d", lambda x, w: nn.max_pool2d(nn.conv2d(x.to_layout("NHWC"), w), 2), (1, 2, 5, 5), (3, 2, 2, 2))
 reals("conv2d", nn.conv2d, (0, 2, 3, 3), (3, 2, 2, 2))
 _WINDOW = {"kernel_size": (2, 2), "stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
@@ -316,6 +332,8 @@ composed("fftshift", lambda x: (fft.fftshift(x), fft.ifftshift(x, 1)), (2, 5))
 composed("diff", lambda x, first: tw.diff(x, n=2, prepend=first), (2, 4), ())
 composed("views", lambda x: (tw.flip(x), tw.squeeze(x, 1), tw.expand_dims(x, -1), *tw.unstack(x, axis=2)), (2, 1, 3))
 composed("moveaxis", lambda x: (tw.moveaxis(x, 0, -1), tw.swapaxes(x, 0, 1), x.mT), (2, 3, 4))
+for name in "normal", "uniform":
+    reals(name, seeded(partial(getattr(tw.random, name), (2, 3))), (3,), (), table=COMPOSED)
 composed("meshgrid", tw.meshgrid, (2,), (3,))
 composed("broadcast_arrays", tw.broadcast_arrays, (2, 1), (3,))
 composed("asarray", lambda x, y: tw.asarray([[x, y], [y, x]]), (), ())

@@ -6,12 +6,15 @@ import pytest
 import tensorwire as tw
 from gradients.finite_differences import check, leaves, recorded_ops
 from gradients.rule_samples import COMPOSED, OP_SAMPLES, cplx, real
+from ops.cases import CASES
+from ops.drawing import Array, Draw
 from tensorwire import linalg, nn
 from tensorwire.autograd.tape import NO_GRADIENT, REFUSED, RULES
+from tensorwire.dispatch import dispatch
 from tensorwire_shared.errors import GradientError
 from tensorwire_shared.ops import OPS
 
-OWN_NODE = {"cond"}
+OWN_NODE = {"cond"}  # its backward pass is another cond, built from the branches
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -67,13 +70,28 @@ def test_a_missing_rule_raises(monkeypatch):
         tw.sum(tw.sin(x) + x).backward()
 
 
+def test_a_call_of_a_jit_function_matches_finite_differences():
+    """It is the op `run`, under a node of its own."""
+    check(tw.jit(lambda x, y: (tw.tanh(x @ y), tw.sum(x * x))), [real(2, 3), real(3)])
+
+
+def test_a_loop_refuses_a_gradient():
+    with tw.static.program_guard(tw.static.Program()):
+        x = tw.static.data("x", (), "float64")
+        x.stop_gradient = False
+        with pytest.raises(GradientError, match=REFUSED["while_loop"]):
+            tw.grad(tw.static.while_loop(lambda y: y < 9, lambda y: y * x, x) + x, x)
+
+
+@pytest.mark.parametrize("name", sorted(NO_GRADIENT & set(CASES) - {"unique_values"}))
+def test_an_op_without_a_gradient_never_makes_floats_from_floats(name):
+    inputs, attrs = CASES[name].draw(Draw(0))
+    arrays = [x.build(tw.int32 if "bitwise" in name else tw.float64) if isinstance(x, Array) else x for x in inputs]
+    assert not inputs or all(out.dtype.kind in "biu" for out in dispatch(name, arrays, attrs))
+
+
 def test_an_integer_power_has_an_exact_gradient():
     assert gradients(lambda x: x ** tw.arange(4), np.full(4, 3))[0].tolist() == [0, 1, 6, 27]
-
-
-def test_the_arbitrary_columns_of_a_complete_qr_are_refused():
-    with pytest.raises(GradientError, match="complete"):
-        gradients(lambda x: linalg.qr(x, mode="complete").Q, real(4, 2))
 
 
 def test_the_complex_gradient_is_the_direction_of_steepest_ascent():

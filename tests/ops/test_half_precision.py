@@ -78,3 +78,9 @@ def test_a_function_of_several_ops_rounds_once(dtype, fn):
     found, wide = tw.to_numpy([fn(x), fn(x.astype("float32"))])
     assert found.dtype == dtype
     np.testing.assert_array_equal(found.astype(float), wide.astype(dtype).astype(float))
+
+
+def test_the_default_cutoff_for_singular_values_keeps_a_large_matrix_and_drops_rounding(dtype):
+    eye, line = tw.eye(130, dtype=dtype), np.linspace(1, 2, 130)
+    assert linalg.matrix_rank(eye).item() == tw.sum(linalg.pinv(eye)).item() == 130
+    assert linalg.matrix_rank(tw.asarray(np.outer(line, line) * 1000, dtype=dtype)).item() == 1

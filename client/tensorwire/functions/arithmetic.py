@@ -192,7 +192,7 @@ def round(x: Operand, /, decimals: int = 0) -> Tensor:
     x = tensor(x)
     if integer(decimals) == 0 or (decimals > 0 and dtypes.KIND[x.dtype] in "biu"):
         return apply("round", x)
-    scale = 10.0 ** builtins.abs(decimals)
+    scale = 10.0 ** builtins.min(builtins.abs(decimals), 308)
     wide = x.astype(dtypes.working(x.dtype), copy=False)  # 1000 * 100 is infinite in float16
     rounded = apply("round", wide * scale) / scale if decimals > 0 else apply("round", wide / scale) * scale
     return rounded.astype(x.dtype, copy=False)

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
 from tensorwire.autograd.tape import Like, gradient
 from tensorwire.dispatch import apply
-from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
+from tensorwire.functions.arguments import Operand, integer, integers, tensor
 from tensorwire.functions.creation import to_tensor
 from tensorwire.tensor import Tensor
 from tensorwire.views import take_view
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops.shapes import agree, check_rank, known, normal_axes, normal_axis, shapes_agree
 
 
@@ -58,10 +59,13 @@ def right_gradient(g: Tensor, x: Tensor, y_like: Like) -> Tensor:
 gradient("matmul", left_gradient, right_gradient)
 
 
-def tensordot(x1: Operand, x2: Operand, /, axes: int | Sequence[Integers] = 2) -> Tensor:
+def tensordot(x1: Operand, x2: Operand, /, axes: Any = 2) -> Tensor:
     """Sum products over the last `axes` axes of x1 and the first of x2, or over two lists of axes."""
     x1, x2 = pair(x1, x2)
-    first, second = map(integers, axes) if isinstance(axes, Sequence) else (range(-integer(axes), 0), range(axes))
+    listed = isinstance(axes, Sequence) or getattr(axes, "ndim", 0) > 0
+    if len(axes) != 2 if listed else integer(axes) < 0:
+        raise InvalidArgumentError(f"tensordot: axes is a count, or two lists of axes, not {brief(axes)}")
+    first, second = map(integers, axes) if listed else (range(-integer(axes), 0), range(axes))
     summed1, summed2 = normal_axes(first, x1.ndim), normal_axes(second, x2.ndim)
     sizes = tuple(x1.shape[n] for n in summed1)
     if not shapes_agree(sizes, tuple(x2.shape[n] for n in summed2)):

@@ -1,7 +1,8 @@
 """Matrix decompositions.
 
 Eigenvectors and singular vectors are fixed only up to a sign or phase, and only where their values are distinct.
-Their gradients are right for a loss that does not depend on that choice.
+The extra vectors of a full `svd` or a complete `qr` are any basis of the space that is left. The gradients are right
+for a loss that does not depend on those choices.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,6 @@ from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.linalg.solvers import identity, solve
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import GradientError
 from tensorwire_shared.ops.shapes import known
 
 Grads = Sequence[Tensor | None]
@@ -57,6 +57,13 @@ def _right_divide(x: Tensor, divisor: Tensor) -> Tensor:
     return solve(divisor.mT, x.mT).mT
 
 
+def _with_complement(g: Tensor, basis: Tensor, rank: int) -> Tensor:
+    """The gradient of the first `rank` columns. The others turn only as far as they must to stay orthogonal."""
+    if basis.shape[-1] == rank:
+        return g
+    return g[..., :rank] - basis[..., rank:] @ (adjoint(g[..., rank:]) @ basis[..., :rank])
+
+
 def _halved_diagonal(x: Tensor) -> Tensor:
     return x * (1 - identity(x) / 2)
 
@@ -76,7 +83,7 @@ gradient("cholesky", _cholesky_gradient)
 
 
 def eigh(x: Operand, /) -> EigResult:
-    """The eigenvalues, ascending, and the eigenvectors, as columns, of a Hermitian matrix. Its gradient is Hermitian."""
+    """The ascending eigenvalues and the eigenvectors, as columns, of a Hermitian matrix. Its gradient is Hermitian."""
     return EigResult(*dispatch("eigh", [x], {}))
 
 
@@ -130,11 +137,10 @@ def qr(x: Operand, /, mode: str = "reduced") -> QRResult:
 def _qr_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
     q, r = outs
     inner, columns = known(r.shape[-2:], "the gradient of qr")
-    if inner > columns:
-        raise GradientError(
-            'qr: the extra columns of mode "complete" are arbitrary and have no gradient; use "reduced"'
-        )
     gq, gr = (tw.zeros_like(out) if g is None else g for g, out in zip(gs, outs))
+    if inner > columns:
+        gq, q = _with_complement(gq, q, columns), q[..., :columns]
+        return _qr_gradient([gq, gr[..., :columns, :]], [q, r[..., :columns, :]])
     mixed = gr @ adjoint(r) - adjoint(q) @ gq
     if inner == columns:
         upper = _halved_diagonal(tw.triu(mixed))
@@ -147,7 +153,7 @@ gradient("qr", _qr_gradient)
 
 
 def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
-    """U, the singular values S, descending, and Vh. The extra vectors of `full_matrices` take no gradient."""
+    """U, the singular values S, descending, and Vh. With `full_matrices`, U and Vh are square."""
     return SVDResult(*dispatch("svd", [x], {"full_matrices": bool(full_matrices)}))
 
 
@@ -158,7 +164,7 @@ def _svd_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
     by_column, by_row, safe = s[..., None, :], s[..., :, None], tw.where(s == 0, 1, s)
     outside = []
     if gs[0] is not None:
-        gu = gs[0][..., :rank]
+        gu = _with_complement(gs[0], outs[0], rank)
         turned = adjoint(u) @ gu
         inner = inner + _over_gaps(_skew(turned) * by_column, s * s)
         if dtypes.KIND[u.dtype] == "c":
@@ -166,7 +172,7 @@ def _svd_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
         if u.shape[-2] != rank:
             outside.append(((gu - u @ turned) / safe[..., None, :]) @ vh)
     if gs[2] is not None:
-        gvh = gs[2][..., :rank, :]
+        gvh = _with_complement(gs[2].mT, outs[2].mT, rank).mT
         turned = vh @ adjoint(gvh)
         inner = inner + _over_gaps(by_row * _skew(turned), s * s)
         if vh.shape[-1] != rank:

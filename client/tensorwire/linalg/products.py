@@ -93,6 +93,8 @@ def norm(x: Operand, ord: Any = None, axis: Integers | None = None, keepdims: bo
     """As numpy.linalg.norm: a matrix norm if `ord` is given for two axes, and otherwise a vector norm."""
     x = tensor(x)
     axes = tuple(range(x.ndim)) if axis is None else integers(axis)
+    if ord is not None and len(axes) != 2 and (len(axes) != 1 or isinstance(ord, str)):
+        raise InvalidArgumentError(f"norm: there is no norm of order {brief(ord)} over {len(axes)} axes")
     if ord is None or len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     result = matrix_norm(tw.moveaxis(x, axes, (-2, -1)), ord=ord)
@@ -104,6 +106,6 @@ def norm(x: Operand, ord: Any = None, axis: Integers | None = None, keepdims: bo
 def matrix_rank(x: Operand, /, *, rtol: Any = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest: by default, size times eps."""
     x = tensor(x)
-    values = svdvals(x)
+    values = svdvals(widened(x))
     cutoff = default_cutoff(x) if rtol is None else rtol[..., None] if getattr(rtol, "ndim", 0) else rtol
     return tw.sum(values > values[..., :1] * cutoff, -1, dtype=dtypes.int64)

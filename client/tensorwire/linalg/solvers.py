@@ -81,8 +81,10 @@ gradient("slogdet", _slogdet_gradient)
 
 
 def default_cutoff(x: Tensor) -> float:
+    """Size times eps. For a 16-bit float that would soon pass 1, so its size counts only the float32 arithmetic."""
     check_rank(x._value.spec, 2, what="a matrix")
-    return max(known(x.shape[-2:], "the default rtol")) * tw.finfo(dtypes.inexact(x.dtype)).eps
+    size, dtype = max(known(x.shape[-2:], "the default rtol")), dtypes.inexact(x.dtype)
+    return max(size * tw.finfo(dtypes.working(dtype)).eps, tw.finfo(dtype).eps)
 
 
 def pinv(x: Operand, /, *, rtol: Any = None) -> Tensor:

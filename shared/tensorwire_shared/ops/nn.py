@@ -51,6 +51,8 @@ def _softmax(x: Spec, *, axis: int) -> Result:
 def _layer_norm(x: Spec, weight: Spec, bias: Spec, *, eps: float) -> Result:
     check_kind(x, "f")
     check_rank(x, 1)
+    if not eps >= 0:
+        raise InvalidArgumentError(f"eps cannot be negative or NaN: {eps}")
     for spec in weight, bias:
         check_kind(spec, "biuf", "the weight and bias")
         check_broadcasts_to(spec.shape, x.shape)

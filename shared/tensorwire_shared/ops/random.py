@@ -1,7 +1,8 @@
 """Random ops. Each is a pure function of its key: the integer inputs (seed, counter, then any loop iterations)."""
 
-import math
 from typing import Any
+
+import ml_dtypes
 
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
@@ -33,8 +34,8 @@ def _check(key: tuple[Spec, ...], dtype: DType, kinds: str) -> None:
 )
 def _normal(*key: Spec, shape: Shape, std: float, dtype: DType, **attrs: Any) -> Result:
     _check(key, dtype, "f")
-    if std < 0:
-        raise InvalidArgumentError(f"std cannot be negative: {std}")
+    if not std >= 0:
+        raise InvalidArgumentError(f"std cannot be negative or NaN: {std}")
     return shape, dtype
 
 
@@ -46,8 +47,9 @@ def _normal(*key: Spec, shape: Shape, std: float, dtype: DType, **attrs: Any) ->
 )
 def _uniform(*key: Spec, shape: Shape, low: float, high: float, dtype: DType, **attrs: Any) -> Result:
     _check(key, dtype, "f")
-    if not (low <= high and math.isfinite(high - low)):
-        raise InvalidArgumentError(f"[{low}, {high}) is not a finite range")
+    largest, widest = (float(ml_dtypes.finfo(each).max) for each in (dtype, dtypes.working(dtype)))
+    if not (-largest <= low <= high <= largest and high - low <= widest):
+        raise InvalidArgumentError(f"[{low}, {high}) is not a finite range of {dtype}")
     return shape, dtype
 
 
