@@ -1,6 +1,7 @@
 """The application: routers, error replies and the OpenAPI document."""
 
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from tensorwire_server.engine.engine import Engine
-from tensorwire_server.http import about, codec, models, programs, sessions, status, tensors
+from tensorwire_server.http import about, codec, models, pages, programs, sessions, status, tensors
 from tensorwire_server.http.guard import PUBLIC_PATHS, Authenticator, Guard
 from tensorwire_shared import __version__
 from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, TensorwireError, brief
@@ -54,11 +55,13 @@ def create_app(engine: Engine, authenticate: Authenticator | None) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.engine = engine
-    for module in tensors, programs, sessions, status, about:
+    for module in tensors, programs, sessions, status, about, pages:
         app.include_router(module.router)
     for kind in TensorwireError, HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(Guard, engine=engine, authenticate=authenticate)
+    app.state.http_errors = Counter()
+    app.add_middleware(status.CountErrors, counts=app.state.http_errors)
     app.openapi = lambda: _openapi(app, authenticate is not None)  # type: ignore[method-assign]
     return app
 

@@ -1,7 +1,9 @@
 """What the server is doing, for operators. A user sees only their own part of it, unless they are an admin."""
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -10,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorwire_server.engine import published
 from tensorwire_server.engine.engine import Engine
@@ -143,69 +146,71 @@ async def unpublish(
     published.remove(owner, name)
 
 
+class CountErrors:
+    """Middleware that counts error replies by status. A refused request has no user, and may never reach the engine."""
+
+    def __init__(self, app: ASGIApp, counts: Counter[int]) -> None:
+        self._app, self._counts = app, counts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start" and message["status"] >= 400:
+                self._counts[message["status"]] += 1
+            await send(message)
+
+        try:
+            await self._app(scope, receive, counting)
+        except Exception:  # Starlette answers this further out
+            self._counts[500] += 1
+            raise
+
+
+def _family(kind: Any, name: str, doc: str, labels: str, rows: Iterable[tuple[Any, ...]]) -> Metric:
+    """Each row is the labels' values, and then the sample."""
+    family = kind(f"tensorwire_{name}", doc, labels=labels.split())
+    for *values, sample in rows:
+        family.add_metric([str(value) for value in values], sample)
+    return family  # type: ignore[no-any-return]
+
+
 class _Metrics(Collector):
     """Reads the engine's own counts when it is scraped, so the op path pays nothing for it."""
 
-    def __init__(self, engine: Engine, viewer: User) -> None:
-        self._engine, self._users = engine, _visible(engine, viewer)
+    def __init__(self, engine: Engine, viewer: User, http_errors: dict[int, int]) -> None:
+        self._engine, self._viewer, self._http_errors = engine, viewer, http_errors
 
     def collect(self) -> Iterator[Metric]:
-        engine, users = self._engine, self._users
+        engine, users = self._engine, _visible(self._engine, self._viewer)
+        gauge, counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
+
+        pools = engine.pools.items()
+        yield gauge("memory_used_bytes", "Memory in use.", "place", ((p, pool.used) for p, pool in pools))
+        yield gauge("memory_limit_bytes", "The memory limit.", "place", ((p, pool.limit) for p, pool in pools))
+        accounts = [(place, user.name, account) for user in users for place, account in user.accounts.items()]
+        used, limits = [(p, u, a.used) for p, u, a in accounts], [(p, u, a.limit) for p, u, a in accounts]
+        yield gauge("user_memory_used_bytes", "A user's memory in use.", "place user", used)
+        yield gauge("user_memory_limit_bytes", "A user's memory limit.", "place user", limits)
+
         sessions = {user.name: engine.sessions_of(user) for user in users}
-        accounts = {(place, user.name): account for user in users for place, account in user.accounts.items()}
-        gauges: list[tuple[str, str, str, dict[Any, int]]] = [
-            ("memory_used_bytes", "Memory in use.", "place", {(p,): pool.used for p, pool in engine.pools.items()}),
-            (
-                "memory_limit_bytes",
-                "The memory limit.",
-                "place",
-                {(p,): pool.limit for p, pool in engine.pools.items()},
-            ),
-            (
-                "user_memory_used_bytes",
-                "A user's memory in use.",
-                "place user",
-                {k: a.used for k, a in accounts.items()},
-            ),
-            (
-                "user_memory_limit_bytes",
-                "A user's memory limit.",
-                "place user",
-                {k: a.limit for k, a in accounts.items()},
-            ),
-            ("sessions", "Open sessions.", "user", {(name,): len(listed) for name, listed in sessions.items()}),
-            (
-                "queue_depth",
-                "Instructions in the batches that are running.",
-                "user",
-                {(name,): sum(session.queued for session in listed) for name, listed in sessions.items()},
-            ),
-        ]
-        counters: list[tuple[str, str, str, dict[Any, int]]] = [
-            ("ops", "Ops run.", "user", {(user.name,): engine.ops_of(user) for user in users}),
-            ("uploaded_bytes", "Tensor data received.", "user", {(user.name,): user.bytes_in for user in users}),
-            ("downloaded_bytes", "Tensor data sent.", "user", {(user.name,): user.bytes_out for user in users}),
-            (
-                "errors",
-                "Ops that failed.",
-                "user code",
-                {(u.name, c): n for u in users for c, n in list(u.errors.items())},
-            ),
-        ]
-        for kind, families in (GaugeMetricFamily, gauges), (CounterMetricFamily, counters):
-            for name, doc, labels, samples in families:
-                family = kind(f"tensorwire_{name}", doc, labels=labels.split())
-                for values, sample in samples.items():
-                    family.add_metric(values, sample)
-                yield family
+        queued = ((name, sum(session.queued for session in own)) for name, own in sessions.items())
+        yield gauge("sessions", "Open sessions.", "user", ((name, len(own)) for name, own in sessions.items()))
+        yield gauge("queue_depth", "Instructions in the batches that are running.", "user", queued)
+
+        yield counter("ops", "Ops run.", "user", ((u.name, engine.ops_of(u)) for u in users))
+        yield counter("uploaded_bytes", "Tensor data received.", "user", ((u.name, u.bytes_in) for u in users))
+        yield counter("downloaded_bytes", "Tensor data sent.", "user", ((u.name, u.bytes_out) for u in users))
+        failures = ((u.name, code, n) for u in users for code, n in list(u.errors.items()))
+        yield counter("errors", "Ops that failed.", "user code", failures)
+        if self._viewer.admin:
+            yield counter("http_errors", "Requests answered with an error.", "status", self._http_errors.items())
 
 
 @router.get(
     "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
 )
 async def metrics(request: Request) -> Response:
-    """The same, for Prometheus."""
+    """Memory, sessions, queues, ops, bytes moved and errors, for Prometheus."""
     registry = CollectorRegistry()
-    registry.register(_Metrics(engine_of(request), user_of(request)))
+    registry.register(_Metrics(engine_of(request), user_of(request), dict(request.app.state.http_errors)))
     ProcessCollector(registry=registry)
     return Response(await run_in_threadpool(generate_latest, registry), media_type=CONTENT_TYPE_LATEST)
