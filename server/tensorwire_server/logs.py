@@ -6,6 +6,11 @@ import sys
 from datetime import UTC, datetime
 
 
+def one_line(text: str) -> str:
+    """The text with line breaks, terminal controls and whatever else is unprintable written as escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -17,7 +22,7 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             context = {key: getattr(record, key) for key in ("session", "user") if hasattr(record, key)}
             return json.dumps({"time": time, "level": record.levelname.lower(), "message": message, **context})
-        return f"{time} {record.levelname} {''.join(c if c.isprintable() else repr(c)[1:-1] for c in message)}"
+        return f"{time} {record.levelname} {one_line(message)}"
 
 
 def configure(log_format: str, quiet: bool) -> None:

@@ -6,10 +6,17 @@ from typing import Annotated
 import typer
 
 from tensorwire_server.cli import admin, serve, tokens
+from tensorwire_server.logs import one_line
 from tensorwire_shared import __version__
 from tensorwire_shared.errors import TensorwireError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=True)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(serve.serve)
 app.command()(admin.status)
 app.add_typer(admin.sessions, name="sessions")
@@ -32,14 +39,22 @@ def _root(
     """Tensorwire: write array code on one machine; the tensors live, and the kernels run, on another."""
 
 
+def _explain(error: typer.TyperException) -> str:
+    message = error.format_message()
+    if message.startswith("Usage:"):  # the help, for a command given with no arguments
+        return message
+    command = getattr(getattr(error, "ctx", None), "command_path", None)
+    advice = f"`{command} --help`" if command else "--help"
+    return f"tensorwire: {one_line(message)}{'' if message.endswith(('.', '?')) else '.'} See {advice}."
+
+
 def main() -> None:
     try:
         sys.exit(app(prog_name="tensorwire", standalone_mode=False))
     except TensorwireError as error:
-        sys.exit(f"tensorwire: {error}")
+        sys.exit(f"tensorwire: {one_line(str(error))}")
     except typer.Abort:
         sys.exit(130)
     except typer.TyperException as error:
-        message = error.format_message()
-        print(message if message.startswith("Usage:") else f"tensorwire: {message} See --help.", file=sys.stderr)
+        print(_explain(error), file=sys.stderr)
         sys.exit(2)

@@ -3,46 +3,62 @@
 import json
 import os
 import ssl
+import sys
 from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
 
 from tensorwire_server.cli.tables import print_table
+from tensorwire_server.logs import one_line
 from tensorwire_shared.addresses import DEFAULT_PORT, check_token, parse_address
-from tensorwire_shared.errors import ProtocolError, UnavailableError, from_code
+from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, SessionLostError, UnavailableError, from_code
 from tensorwire_shared.limits import format_size
 
 sessions = typer.Typer(help="Manage a running server's sessions.", no_args_is_help=True)
 _LOCAL = f"http://127.0.0.1:{DEFAULT_PORT}"
-Url = Annotated[str, typer.Option(envvar="TENSORWIRE_URL", help="The server.")]
-Token = Annotated[str, typer.Option(envvar="TENSORWIRE_TOKEN", help="Your token.", show_default=False)]
+_PATIENCE_SECONDS = 30
+Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="TENSORWIRE_URL", help="The server.")]
+Token = Annotated[
+    str, typer.Option("--token", metavar="TOKEN", envvar="TENSORWIRE_TOKEN", help="Your token.", show_default=False)
+]
 
 
-def _request(method: str, url: str, token: str, path: str) -> Any:
+def _trusted() -> ssl.SSLContext:
+    path = os.environ.get("TENSORWIRE_CA_FILE")
+    try:
+        return ssl.create_default_context(cafile=os.path.expanduser(path) if path else None)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot load TENSORWIRE_CA_FILE, {path}: {error.strerror}") from None
+
+
+def _request(method: str, url: str, token: str, path: str, field: str | None = None) -> Any:
+    """The reply, which must have `field`; or nothing, from a route that has none."""
     import httpx
 
     address, token = parse_address(url), check_token(token)
+    trusted = address.secure and _trusted()
     try:
         response = httpx.request(
             method,
             address.url + path,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             trust_env=not address.is_local,
-            verify=address.secure and ssl.create_default_context(cafile=os.environ.get("TENSORWIRE_CA_FILE") or None),
+            verify=trusted,
+            timeout=_PATIENCE_SECONDS,
         )
-    except (httpx.HTTPError, OSError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
         raise UnavailableError(f"cannot reach a Tensorwire server at {address.url}: {error}") from None
+    if field is None and response.status_code == 204:
+        return None
     try:
-        body = None if response.status_code == 204 else response.json()
-        error_fields = None if response.is_success else (body["error"]["code"], body["error"]["message"])
+        body = response.json()
+        if response.is_success and field in body:
+            return body
+        refusal = from_code(body["error"]["code"], body["error"]["message"])
     except (ValueError, KeyError, TypeError):
-        raise ProtocolError(
-            f"{address.url} answers {response.status_code}, and not as a Tensorwire server does"
-        ) from None
-    if error_fields:
-        raise from_code(*error_fields)
-    return body
+        refusal = ProtocolError(f"{address.url} answers {response.status_code}, and not as a Tensorwire server does")
+    raise refusal
 
 
 def _age(seconds: float) -> str:
@@ -56,9 +72,11 @@ def status(
     url: Annotated[str, typer.Argument(envvar="TENSORWIRE_URL", help="The server.")] = _LOCAL,
     token: Token = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    url_option: Annotated[str, typer.Option("--url", hidden=True)] = "",  # as the other commands spell it
 ) -> None:
     """Show a server's places, memory, sessions and published tensors."""
-    state = _request("GET", url, token, "/v1/status")
+    url = url_option or url
+    state = _request("GET", url, token, "/v1/status", "places")
     if as_json:
         print(json.dumps(state, indent=2))
         return
@@ -102,9 +120,16 @@ def close(
     token: Token = "",
 ) -> None:
     """Close sessions and free their tensors. An admin may close anyone's."""
-    for id in ids:
-        _request("DELETE", url, token, f"/v1/sessions/{_segment(id.strip())}")
-        print(f"closed {id}")
+    missed = False
+    for id in dict.fromkeys(map(str.strip, ids)):
+        try:
+            _request("DELETE", url, token, f"/v1/sessions/{_segment(id)}")
+            print(f"closed {id}")
+        except SessionLostError as error:  # one that has ended by itself must not spare the rest
+            print(f"tensorwire: {one_line(str(error))}", file=sys.stderr)
+            missed = True
+    if missed:
+        raise typer.Exit(1)
 
 
 def unpublish(
@@ -119,4 +144,4 @@ def unpublish(
 
 
 def _segment(text: str) -> str:
-    return quote(text, safe="").replace(".", "%2E")
+    return quote(os.fsencode(text), safe="").replace(".", "%2E")

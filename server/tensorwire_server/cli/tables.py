@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len, set_cell_size
+
+from tensorwire_server.logs import one_line
+
 
 def print_table(headings: str, rows: Sequence[Sequence[object]]) -> None:
-    lines = [
-        headings.split(),
-        *(["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines)]
+    lines = [headings.split(), *([one_line(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines)]
     for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
+        print("  ".join(map(set_cell_size, line, widths)).rstrip())
