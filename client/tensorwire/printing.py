@@ -31,7 +31,7 @@ def describe(x: Tensor) -> str:
 
 def _elements(x: Tensor) -> str:
     options = np.get_printoptions()
-    edge, shortened = options["edgeitems"], x.size > options["threshold"]
+    edge, shortened = max(1, options["edgeitems"]), x.size > options["threshold"]
     for axis, size in sorted(enumerate(x.shape), key=lambda pair: -pair[1]) if shortened else ():
         if size > 2 * edge + 1:  # one element more than the edges, so that NumPy puts its "..." there
             ends = (None, edge + 1, None), (size - edge, None, None)

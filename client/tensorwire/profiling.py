@@ -4,21 +4,25 @@ import contextlib
 import json
 import linecache
 import os
+import site
+import sys
+import sysconfig
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from tensorwire.files.atomic import replacing
 from tensorwire.session import Session, current_session
-from tensorwire.sites import describe_site, site_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, TensorwireError
 from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
 from tensorwire_shared.specs import Spec
 
 _ROWS = 20
+_NOT_PROMOTING = ("setitem", "cond", "while_loop")  # their results' dtypes do not come from their operands'
 
 
 class Event(NamedTuple):
@@ -41,6 +45,19 @@ def _totals(events: Iterable[Event]) -> dict[str, Total]:
     return dict(sorted(totals.items(), key=lambda pair: -pair[1].seconds))
 
 
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames outside Tensorwire, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if _package(frame) not in ("tensorwire", "tensorwire_shared", "contextlib") or frame.f_back is None:
+            yield frame
+        frame = frame.f_back
+
+
 class Profile:
     """What `profile` gives. It is complete when the `with` block ends; print it, or call `export`."""
 
@@ -50,6 +67,9 @@ class Profile:
         self.promotions: Counter[str] = Counter()  # ops that turned float32 into float64, by file and line
         self.op_events: list[Event] = []
         self.wait_events: list[Event] = []
+        self._own_package = _package(next(_callers()))
+        folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+        self._libraries = ("<frozen ", *(folder + os.sep for folder in folders))
         self.started = time.perf_counter()
 
     @property
@@ -62,14 +82,25 @@ class Profile:
         """The client's waits by "file:line", longest first."""
         return _totals(self.wait_events)
 
+    def _line(self) -> str:
+        """The user's line that is running. One inside an installed library, such as NumPy, is not theirs to change."""
+        own = (
+            frame
+            for frame in _callers()
+            if _package(frame) == self._own_package or not frame.f_code.co_filename.startswith(self._libraries)
+        )
+        frame = next(own, None) or next(_callers())
+        return f"{frame.f_code.co_filename}:{frame.f_lineno or frame.f_code.co_firstlineno}"
+
     def record_wait(self, started: float) -> None:
-        line, thread = describe_site(site_of(0)), threading.current_thread().name
-        self.wait_events.append(Event(line, thread, started - self.started, time.perf_counter() - started))
+        seconds, thread = time.perf_counter() - started, threading.current_thread().name
+        self.wait_events.append(Event(self._line(), thread, started - self.started, seconds))
 
     def record_op(self, name: str, attrs: dict[str, Any], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
-        widened = outputs[0].dtype == dtypes.float64 and any(spec.dtype == dtypes.float32 for spec in inputs)
-        if widened and attrs.get("dtype") is None and name not in ("setitem", "cond", "while_loop"):
-            self.promotions[describe_site(site_of(0))] += 1
+        if name in _NOT_PROMOTING or attrs.get("dtype") is not None or outputs[0].dtype != dtypes.float64:
+            return
+        if any(spec.dtype == dtypes.float32 for spec in inputs):
+            self.promotions[self._line()] += 1
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a trace in the Trace Event format, which Perfetto and chrome://tracing open."""
@@ -84,7 +115,7 @@ class Profile:
             free_at = dict.fromkeys(tracks, 0.0)
             for name, track, start, seconds in events:
                 start = max(start, free_at[track])  # a GPU starts a kernel once the one before has ended
-                free_at[track] = start + seconds
+                free_at[track] = start + seconds + 1e-8  # or rounding could make two slices overlap
                 trace.append(
                     {"ph": "X", "name": name, "pid": pid, "tid": tracks[track], "ts": start * 1e6, "dur": seconds * 1e6}
                 )
@@ -98,24 +129,28 @@ class Profile:
         ]
         if len(self.op_events) >= MAX_PROFILE_EVENTS:
             lines.append(f"Only the first {MAX_PROFILE_EVENTS:,} ops were timed.")
-        for heading, totals, label in (
-            ("Op on the server", self.ops, str),
-            ("Line that waited", self.waits, _with_source),
-        ):
-            lines += ["", f"{'Count':>8} {'Total ms':>10} {'Each ms':>9}  {heading}"]
-            for name, (calls, seconds) in list(totals.items())[: _ROWS if label is str else None]:
-                lines.append(f"{calls:>8} {seconds * 1e3:>10.2f} {seconds * 1e3 / calls:>9.3f}  {label(name)}")
-            if label is str and len(totals) > _ROWS:
-                lines.append(f"{'':>31}and {len(totals) - _ROWS} more")
+        ops = list(self.ops.items())
+        lines += _table("Op on the server", ops[:_ROWS])
+        if len(ops) > _ROWS:
+            lines.append(f"{'':>31}and {len(ops) - _ROWS} more")
+        lines += _table("Line that waited", [(_with_source(line), total) for line, total in self.waits.items()])
         if self.promotions:
             lines += ["", f"{'Count':>8}  Line that promoted float32 to float64"]
-            lines += [f"{count:>8}  {_with_source(site)}" for site, count in self.promotions.most_common()]
+            lines += [f"{count:>8}  {_with_source(line)}" for line, count in self.promotions.most_common()]
         return "\n".join(lines)
 
 
-def _with_source(site: str) -> str:
-    path, _, number = site.rpartition(":")
-    return f"{path.removeprefix(os.getcwd() + os.sep)}:{number}  {linecache.getline(path, int(number)).strip()[:70]}".rstrip()
+def _table(heading: str, rows: Sequence[tuple[str, Total]]) -> list[str]:
+    lines = [
+        f"{calls:>8} {seconds * 1e3:>10.2f} {seconds * 1e3 / calls:>9.3f}  {name}" for name, (calls, seconds) in rows
+    ]
+    return ["", f"{'Count':>8} {'Total ms':>10} {'Each ms':>9}  {heading}", *(lines or [f"{'':>31}none"])]
+
+
+def _with_source(line: str) -> str:
+    path, _, number = line.rpartition(":")
+    source = linecache.getline(path, int(number)).strip()[:70]
+    return f"{line.removeprefix(os.getcwd() + os.sep)}  {source}".rstrip()
 
 
 @contextlib.contextmanager
@@ -130,7 +165,7 @@ def profile(session: Session | None = None) -> Iterator[Profile]:
     try:
         yield result
     except BaseException:
-        session.profile = None
+        result.seconds = time.perf_counter() - result.started
         with contextlib.suppress(TensorwireError):
             session.submit(("profile", next(session.ids), None))
         raise

@@ -15,17 +15,24 @@ DELAY_SECONDS = 0.5
 _outer: ContextVar["Bar | None"] = ContextVar("bar", default=None)
 
 
-def _is_watched() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
+def _in_notebook() -> bool:
+    return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel")
+
+
+def _on_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # it is None, a logger's stand-in, or closed
+        return False
 
 
 class Bar:
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, total, 0
-        self._watched = _is_watched()
+        self._watched = _in_notebook() or _on_terminal()
         self._due = time.monotonic() + DELAY_SECONDS
         self._display: Any = None
+        self._cell: Any = None  # the bar's output in a notebook
 
     def counting(self, pieces: Iterable[memoryview]) -> Iterator[memoryview]:
         start = self._done
@@ -53,10 +60,22 @@ class Bar:
         self._done += nbytes
         if self._watched and time.monotonic() >= self._due:
             self._due = time.monotonic() + 0.1
-            self._display = self._display or self._start()
-            self._display.update(self._display.task_ids[0], completed=min(self._done, self._total), refresh=True)
+            self._draw()
 
-    def _start(self) -> Any:
+    def _draw(self) -> None:
+        display = self._display = self._display or self._new_display()
+        display.update(display.task_ids[0], completed=min(self._done, self._total))
+        if not _in_notebook():
+            display.start()
+            display.refresh()
+        elif self._cell is None:  # Rich's own live display would need ipywidgets
+            self._cell = sys.modules["IPython"].display.display(
+                display.make_tasks_table(display.tasks), display_id=True
+            )
+        else:
+            self._cell.update(display.make_tasks_table(display.tasks))
+
+    def _new_display(self) -> Any:
         from rich import progress
         from rich.console import Console
 
@@ -71,12 +90,14 @@ class Bar:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        display.add_task(self._label, total=self._total, completed=self._done)
-        display.start()
+        label = "".join(c if c.isprintable() else "?" for c in self._label)
+        display.add_task(label, total=self._total, completed=self._done)
         return display
 
     def close(self) -> None:
-        if self._display is not None:
+        if self._cell is not None:
+            self._cell.update({"text/plain": "", "text/html": ""}, raw=True)
+        elif self._display is not None:
             self._display.stop()
 
 
