@@ -77,12 +77,14 @@ async def list_ops(request: Request) -> Response:
     return codec.respond(request.headers, {"ops": ops})
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", response_model=models.Probe)
 async def alive(request: Request) -> Response:
     """Answers while the process does."""
     return codec.respond(request.headers, {"status": "ok"})
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", response_model=models.Probe, responses={503: {"model": models.Error}})
 async def ready(request: Request) -> Response:
     """Fails once the server is shutting down, or a device has become unusable."""

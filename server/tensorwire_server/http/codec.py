@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -54,7 +54,7 @@ def error_response(error: TensorwireError, headers: Headers | None = None, statu
     return response
 
 
-async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES, on_chunk: Callable[[], object] = bool) -> bytearray:
     """The whole body. Past its first MiB it counts against the user's host memory until the reply has been sent."""
     too_long = LimitError(f"this request's body may take {format_size(limit)}; the SDK uploads tensors of any size")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -66,6 +66,7 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
         if len(body) > MIB:
             request.state.cleanup.enter_context(charged(request, len(chunk)))
         body += chunk
+        on_chunk()
     return body
 
 
@@ -88,8 +89,12 @@ def charged(request: Request, nbytes: int) -> Iterator[None]:
         account.charge(-nbytes)
 
 
+def document_limit(headers: Headers) -> int:
+    return MAX_BODY_BYTES if sends_msgpack(headers) else MAX_JSON_BYTES
+
+
 async def read_document(request: Request) -> bytearray:
-    return await read_body(request, MAX_BODY_BYTES if sends_msgpack(request.headers) else MAX_JSON_BYTES)
+    return await read_body(request, document_limit(request.headers))
 
 
 def parse(headers: Headers, body: bytearray, model: type[_M]) -> _M:

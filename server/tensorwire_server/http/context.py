@@ -35,6 +35,12 @@ def session_of(request: Request, id: str, mode: str | None = None) -> Session:
     return session
 
 
+async def read_for_session(request: Request, id: str, limit: int | None = None) -> bytearray:
+    """The body. Each chunk renews the lease, which a slow upload could outlast."""
+    limit = limit or codec.document_limit(request.headers)
+    return await codec.read_body(request, limit, lambda: session_of(request, id))
+
+
 def data_format(request: Request) -> str:
     return "bytes" if codec.wants_msgpack(request.headers) else "list"
 

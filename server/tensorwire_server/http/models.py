@@ -1,9 +1,10 @@
 """The bodies of the HTTP API. They validate requests, and are its OpenAPI schemas."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Discriminator,
     Field,
@@ -12,9 +13,11 @@ from pydantic import (
     StrictInt,
     Tag,
     WithJsonSchema,
+    model_validator,
 )
 
 from tensorwire_server.http.codec import JSON
+from tensorwire_server.http.values import number
 from tensorwire_shared import dtypes
 from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.wire import MSGPACK
@@ -36,8 +39,22 @@ Data = Annotated[
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Many languages write a field that was never set as null."""
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
-class Tensor(Body):
+
+class Inline(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_id(cls, given: Any) -> Any:
+        """A download has both an id and data. The data counts: it may have been edited, or be another session's."""
+        return {key: value for key, value in given.items() if key != "id"} if isinstance(given, dict) else given
+
+
+class Tensor(Inline):
     """A tensor given inline. Without a dtype or shape, the data decides."""
 
     model_config = ConfigDict(
@@ -47,22 +64,30 @@ class Tensor(Body):
     dtype: DTypeName | None = None
     shape: Sizes | None = None
     place: PlaceName | None = None
-    layout: str = Field("NCHW", json_schema_extra={"enum": ["NCHW", "NHWC"]})
+    layout: str = Field(default="NCHW", json_schema_extra={"enum": ["NCHW", "NHWC"]})
 
 
 class Reference(BaseModel):
-    """A value that the session holds. Other fields are ignored, so a reply can be sent back as it is."""
+    """A value that the session holds. Other fields are ignored unless they hold data, so a reply can be sent back."""
 
     id: str
 
 
+def _has_data(value: dict[str, Any]) -> bool:
+    items = value.get("items")
+    parts = [value, value.get("value"), *(items if isinstance(items, list | tuple) else ())]
+    return any(isinstance(part, dict) and part.get("data") is not None for part in parts)
+
+
 def _shape_of(value: Any) -> str | None:
     if isinstance(value, dict):
-        forms = {"id": "reference", "items": "tensor array", "rows": "selected rows"}
-        return next((form for key, form in forms.items() if key in value), "tensor")
+        if value.get("id") is not None and not _has_data(value):
+            return "reference"
+        forms = {"items": "tensor array", "rows": "selected rows"}
+        return next((form for key, form in forms.items() if value.get(key) is not None), "tensor")
     if isinstance(value, list | tuple):
         return "list"
-    return "number" if isinstance(value, int | float) or value in get_args(_NotFinite) else None
+    return "number" if isinstance(number(value), int | float) else None
 
 
 _Inline = Annotated[Tensor, Tag("tensor")] | Annotated[list[Any], Tag("list")]
@@ -73,15 +98,17 @@ Part = Annotated[
 ]
 
 
-class TensorArray(Body):
+class TensorArray(Inline):
     """A list of tensors, which may differ in shape."""
 
+    model_config = ConfigDict(json_schema_extra={"examples": [{"items": [[1, 2, 3], {"data": [[0.5]]}]}]})
     items: list[Part]
 
 
-class SelectedRows(Body):
+class SelectedRows(Inline):
     """A tensor of `height` rows that is zero but for those listed. Repeated rows add up."""
 
+    model_config = ConfigDict(json_schema_extra={"examples": [{"rows": [7], "value": [[0.5, 1.5]], "height": 10}]})
     rows: Part
     value: Part
     height: Annotated[StrictInt, Field(ge=0, lt=1 << 63)]
@@ -91,7 +118,7 @@ Input = Annotated[
     _Dense
     | Annotated[TensorArray, Tag("tensor array")]
     | Annotated[SelectedRows, Tag("selected rows")]
-    | Annotated[StrictBool | StrictInt | StrictFloat | _NotFinite, Tag("number")],
+    | Annotated[StrictBool | StrictInt | StrictFloat | _NotFinite, BeforeValidator(number), Tag("number")],
     Discriminator(
         _shape_of,
         custom_error_type="input",
@@ -106,7 +133,7 @@ class OpRequest(Body):
     )
     inputs: list[Input] = []
     attrs: dict[str, Any] = Field({}, description="As GET /v1/ops lists them.")
-    place: PlaceName | None = Field(None, description="Where inline inputs go and new tensors are made.")
+    place: PlaceName | None = Field(None, description="Where the op runs, and so where inline inputs go.")
 
 
 class CopyRequest(Body):
@@ -123,6 +150,7 @@ class SessionRequest(Body):
 
 
 class CancelRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"through": 41}]})
     through: Annotated[StrictInt, Field(description="Cancel every op and query whose id is at most this.")]
 
 

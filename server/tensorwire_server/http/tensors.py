@@ -9,11 +9,12 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from pydantic import RootModel
 from starlette.responses import StreamingResponse
 
-from tensorwire_server.http import codec, models
-from tensorwire_server.http.context import SessionId, data_format, in_own_session, in_session
-from tensorwire_server.http.workspace import NPY_MAGIC, Held, Workspace
+from tensorwire_server.http import codec, models, values
+from tensorwire_server.http.context import SessionId, data_format, in_own_session, in_session, read_for_session
+from tensorwire_server.http.workspace import Held, Workspace, check_on
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError
+from tensorwire_shared.limits import MAX_BODY_BYTES
 from tensorwire_shared.structures import DENSE
 
 router = APIRouter(prefix="/v1", tags=["ops and tensors"])
@@ -40,7 +41,7 @@ async def run_op(request: Request, name: OpName) -> Response:
 )
 async def run_op_in_session(request: Request, session: SessionId, name: OpName) -> Response:
     """Run one op. Its outputs stay on the server."""
-    body = await codec.read_document(request)
+    body = await read_for_session(request, session)
 
     def work(workspace: Workspace) -> Response:
         outputs = workspace.run_op(name, codec.parse(request.headers, body, models.OpRequest))
@@ -58,16 +59,18 @@ async def upload(
     request: Request, session: SessionId, place: Annotated[str | None, Query(description="Where it goes.")] = None
 ) -> Response:
     """Upload a tensor, a structured value, or a .npy file."""
-    binary = any(word in request.headers.get("content-type", "") for word in ("npy", "octet-stream"))
-    body = await (codec.read_body(request) if binary else codec.read_document(request))
+    binary = any(word in request.headers.get("content-type", "").lower() for word in ("npy", "octet-stream"))
+    body = await read_for_session(request, session, MAX_BODY_BYTES if binary else None)
 
     def work(workspace: Workspace) -> Response:
-        where = workspace.place(place)
-        if binary or body.startswith(NPY_MAGIC):
+        where = workspace.place(place or None)
+        if binary or body.startswith(values.NPY_MAGIC):
             held = workspace.put_npy(body, where)
         else:
             given = codec.parse(request.headers, body, _Upload).root
             held = workspace.take(given, where)
+            if place:
+                check_on(where, [held])
             if not isinstance(given, models.Tensor):  # it may name tensors that are kept under ids of their own
                 held = workspace.map("assign", held, {}, where)
         return codec.respond(request.headers, workspace.render_kept(held))

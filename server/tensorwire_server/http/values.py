@@ -1,6 +1,8 @@
-"""Tensor data as lists, for JSON."""
+"""Tensor data as requests and replies carry it: lists for JSON, and .npy files."""
 
+import io
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,22 +10,24 @@ import numpy as np
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, brief
-from tensorwire_shared.limits import MAX_RANK
+from tensorwire_shared.limits import KIB, MAX_RANK
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import spec_of
 
-_WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf}
+NPY_MAGIC = b"\x93NUMPY"
+_NPY_HEADER_BYTES = 64 * KIB
+_WORDS = {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
+_FITS_A_FLOAT = range(-int(sys.float_info.max), int(sys.float_info.max) + 1)
 
 
 def number(value: Any) -> Any:
     """`value`, with the words for NaN and the infinities read as numbers."""
-    if isinstance(value, str) and (word := value.strip().lower()).lstrip("+-") in _WORDS:
-        return _WORDS[word.lstrip("+-")] * (-1 if word[0] == "-" else 1)
-    return value
+    return _WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def _flatten(data: Any) -> tuple[list[Any], tuple[int, ...]]:
-    level, shape = [data], []
+    level = [data]
+    shape: list[int] = []
     while level and isinstance(level[0], list | tuple):
         size = len(level[0])
         if len(shape) > MAX_RANK or not all(isinstance(row, list | tuple) and len(row) == size for row in level):
@@ -54,11 +58,16 @@ def from_list(data: Any, dtype: DType | None, shape: tuple[int, ...] | None) -> 
             if kind == "c" and nested[-1:] == (2,) and (shape is None or len(flat) == 2 * math.prod(shape)):
                 array, nested = array.view(dtypes.complex128), nested[:-1]
             array = array.astype(dtype)
-    except OverflowError as error:
-        raise OutOfRangeError(f"the data does not fit {dtype}: {brief(str(error), 100)}") from None
-    if shape is not None and (array.size != math.prod(shape) or (len(nested) > 1 and array.size and nested != shape)):
+    except OverflowError:
+        allowed = dtypes.INTEGER_RANGE.get(dtype, _FITS_A_FLOAT)
+        misfit = next(value for value in flat if type(value) is int and value not in allowed)
+        raise OutOfRangeError(f"{brief(misfit)} does not fit {dtype}") from None
+    if shape is None:
+        shape = nested
+    visible = shape[: shape.index(0) + 1] if 0 in shape else shape  # lists cannot show the sizes after a 0
+    if array.size != math.prod(shape) or (len(nested) > 1 and nested != visible):
         raise InvalidArgumentError(f"the shape is {list(shape)}, but the data's is {list(nested)}")
-    return array.reshape(spec_of(nested if shape is None else shape, dtype).shape)
+    return array.reshape(spec_of(shape, dtype).shape)
 
 
 def to_list(array: Any) -> Any:
@@ -76,6 +85,21 @@ def to_list(array: Any) -> Any:
     for word, where in ("NaN", np.isnan(array)), ("Infinity", array == math.inf), ("-Infinity", array == -math.inf):
         spelled[where] = word
     return spelled.tolist()
+
+
+def from_npy(body: bytearray) -> Any:
+    """A view of the array in a .npy file, in the file's own byte order and memory order."""
+    file = io.BytesIO(body[:_NPY_HEADER_BYTES])
+    try:
+        version = np.lib.format.read_magic(file)
+        read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
+    except Exception as error:  # the header is a Python literal, and its parser raises many kinds
+        raise InvalidArgumentError(f"the body is not a usable .npy file: {str(error)[:200]}") from None
+    spec, data = spec_of(tuple(map(int, shape)), dtypes.as_dtype(dtype)), memoryview(body)[file.tell() :]
+    if len(data) != spec.nbytes:
+        raise InvalidArgumentError(f"the .npy file's {spec} takes {spec.nbytes} bytes, not {len(data)}")
+    return np.frombuffer(data, dtype).reshape(spec.shape, order="F" if fortran_order else "C")
 
 
 def scalar(value: Any) -> Any:

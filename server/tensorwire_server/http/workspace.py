@@ -4,7 +4,6 @@ The server picks the ids, and each instruction runs at once, so that its error i
 """
 
 import contextlib
-import io
 import itertools
 import secrets
 import threading
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pydantic import RootModel
 
 from tensorwire_server.engine.interpreter import Outcome
 from tensorwire_server.engine.memory import Cell
@@ -37,7 +37,7 @@ from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.specs import WEAK, Spec, spec_of, to_literal
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY, check_rows, check_selected_rows
 
-NPY_MAGIC = b"\x93NUMPY"
+_Variable = RootModel[models.Part]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,13 @@ def joined(parts: Sequence[Held], kind: str, height: int = 0) -> Held:
     if any(part.kind != DENSE for part in parts):
         raise InvalidTypeError(f"the parts of a {kind} must be plain tensors")
     return Held(tuple(part.ids[0] for part in parts), tuple(part.specs[0] for part in parts), kind, height)
+
+
+def check_on(place: Place, operands: Sequence[Held | Number]) -> None:
+    """A request that names a place gets its result there, or an error."""
+    for spec in (spec for operand in operands if isinstance(operand, Held) for spec in operand.specs):
+        if spec.place != place:
+            raise InvalidArgumentError(f"the request's place is {place}, but a tensor is on {spec.place}; use copy_to")
 
 
 class Workspace:
@@ -92,7 +99,8 @@ class Workspace:
         return outcome
 
     def keep(self, held: Held) -> str:
-        name = f"t{held.ids[0] if held.ids else self.new_id()}"
+        # With the session in it, an id that is sent to the wrong session finds nothing, rather than another tensor.
+        name = f"t{held.ids[0] if held.ids else self.new_id()}-{self.session.id[:6]}"
         self._temporary.difference_update(held.ids)
         self._kept[name] = held
         return name
@@ -124,13 +132,7 @@ class Workspace:
         return Held((id,), (spec,))
 
     def put_npy(self, body: bytearray, place: Place) -> Held:
-        file = io.BytesIO(body)
-        try:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-        except Exception as error:
-            raise InvalidArgumentError(f"the body is not a usable .npy file: {error}") from None
-        if extra := len(body) - file.tell():
-            raise InvalidArgumentError(f"the .npy file's shape takes {array.nbytes} bytes, not {array.nbytes + extra}")
+        array = values.from_npy(body)
         spec = spec_of(array.shape, dtypes.as_dtype(array.dtype), place)
         return self.put(spec, array.astype(spec.dtype, copy=False).tobytes())
 
@@ -155,35 +157,39 @@ class Workspace:
             shape, dtype, data = array.shape, array.dtype, array.tobytes()
         elif tensor.dtype is None or dtype is None or shape is None:
             raise InvalidArgumentError("raw data needs a dtype and a shape")
+        elif tensor.dtype.startswith(">") and len(data) % dtype.itemsize == 0:  # how NumPy names a big-endian dtype
+            data = np.frombuffer(data, dtype).byteswap().tobytes()
         return self.put(spec_of(shape, dtype, self.place(tensor.place or place), Layout(tensor.layout)), data)
 
     def run_op(self, name: str, request: models.OpRequest) -> list[Held]:
         op = find(name)
         place = self.place(request.place) if request.place else self.place_among(request.inputs, self.place(None))
         operands: list[Held | Number] = []
+        given: Any
         for position, given in enumerate(request.inputs):
-            bare = values.number(given)
-            weak = isinstance(bare, int | float) and position >= op.tensors
+            weak = isinstance(given, int | float) and position >= op.tensors
             if weak and op.elementwise and position == len(request.inputs) - 1:
                 weak = any(isinstance(operand, Held) for operand in operands)
-            operands.append(bare if weak else self.take(given, place))
+            operands.append(given if weak else self.take(given, place))
         if name.startswith("random_") and not operands:
             operands.append(secrets.randbits(63))
         attrs = dict(request.attrs)
         for key, param in op.params.items():
             given = attrs.get(key)
             if param.variable and isinstance(given, dict) and ("id" in given or "data" in given):
-                model = models.Reference if "id" in given else models.Tensor
                 attrs[key] = Var(len(operands))
-                operands.append(self.take(model.model_validate(given), place))
+                operands.append(self.take(_Variable.model_validate(given).root, place))
             elif param.kind in (AttrKind.SCALAR, AttrKind.FLOAT64):
                 attrs[key] = values.scalar(given)
+        if request.place and name != "copy_to":
+            check_on(place, operands)
         if name in ("assign", "copy_to") and len(operands) == 1 and isinstance(operands[0], Held):
             return [self.map(name, operands[0], attrs, place)]
         return self.apply(name, operands, attrs, place)
 
     def map(self, name: str, held: Held, attrs: dict[str, Any], place: Place) -> Held:
         """Apply a copying op to each tensor of a value."""
+        self.place(Call(name, attrs).attrs.get("place"))  # a mistake is one even if the value is empty
         return joined([self.apply(name, [part], attrs, place)[0] for part in held.parts()], held.kind, held.height)
 
     def apply(
@@ -214,7 +220,9 @@ class Workspace:
             return iter([memoryview(outcome.results[0][1][1])])
 
         def download(cell: Cell) -> Iterator[memoryview]:
-            yield from self.session.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec)
+            for piece in self.session.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec):
+                self.session.idle = 0.0  # a slow download may outlast the lease
+                yield piece
 
         return download(outcome.downloads[0])
 
@@ -226,7 +234,7 @@ class Workspace:
             rows, value = (self.render(part, data) for part in held.parts())
             return {"rows": rows, "value": value, "height": held.height}
         spec = held.specs[0]
-        reply = dict(zip(("dtype", "shape", "place", "layout"), spec.wire))
+        reply: dict[str, Any] = dict(zip(("dtype", "shape", "place", "layout"), spec.wire))
         if data is not None:
             self._count_reply(spec, data)
             raw = bytearray(spec.nbytes)
