@@ -2,7 +2,7 @@
 
 import ipaddress
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from tensorwire_shared.errors import InvalidArgumentError
 
@@ -39,14 +39,17 @@ def parse_address(url: object) -> Address:
     try:
         parts = urlsplit(text if "://" in text else f"//{text}")
         scheme, host, port = parts.scheme or "http", parts.hostname, parts.port
+        name, colon, rest = parts.netloc.rstrip(":").partition(":")
+        netloc = name.encode("idna").decode() + colon + rest  # a Host header is ASCII
+        usable = text.isprintable() and " " not in text and "@" not in netloc and not parts.query and port != 0
     except ValueError:
-        host = None
-    if not host or scheme not in ("http", "https") or "@" in parts.netloc or parts.query or " " in text:
+        usable = False
+    if not usable or not host or scheme not in ("http", "https"):
         # The text is not repeated, since what is wrong with it may be a token.
         raise InvalidArgumentError("the URL must look like http://host:7470, with the token given apart from it")
-    netloc = parts.netloc if port or parts.scheme else f"{parts.netloc.rstrip(':')}:{DEFAULT_PORT}"
+    netloc = netloc if port or parts.scheme else f"{netloc}:{DEFAULT_PORT}"
     port = port or (443 if scheme == "https" else 80 if parts.scheme else DEFAULT_PORT)
-    return Address(scheme == "https", host, port, netloc, parts.path.rstrip("/"))
+    return Address(scheme == "https", host, port, netloc, quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;="))
 
 
 def check_token(token: str | None) -> str:

@@ -36,7 +36,9 @@ class Endpoint:
         from urllib.request import getproxies, proxy_bypass
 
         schemes = {"https" if self.secure else "http", "all"}
-        return not self.is_local and not schemes.isdisjoint(getproxies()) and not proxy_bypass(self.host)
+        if self.is_local or schemes.isdisjoint(getproxies()):
+            return False
+        return not (proxy_bypass(self.host) or proxy_bypass(self.netloc))
 
     @cached_property
     def tls(self) -> "ssl.SSLContext":
@@ -52,7 +54,14 @@ class Endpoint:
         import httpx  # on first use: it would double the time that importing Tensorwire takes
 
         verify = self.tls if self.secure else False
-        return httpx.Client(headers=self.headers, verify=verify, trust_env=not self.is_local, timeout=SILENCE_SECONDS)
+        try:
+            return httpx.Client(
+                headers=self.headers, verify=verify, trust_env=self.needs_proxy, timeout=SILENCE_SECONDS
+            )
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise InvalidArgumentError(
+                f"cannot use the proxy that the environment names for {self.url}: {error}"
+            ) from None
 
     def request(self, method: str, path: str, body: Any = None, timeout: float = SILENCE_SECONDS) -> Any:
         import httpx
@@ -60,13 +69,17 @@ class Endpoint:
         try:
             content = None if body is None else wire.pack(body)
             response = self.http.request(method, self.url + path, content=content, timeout=timeout)
+        except httpx.InvalidURL as error:
+            raise InvalidArgumentError(f"{self.url} is not a usable URL: {error}") from None
         except httpx.HTTPError as error:
             raise LinkDown(str(error) or type(error).__name__) from None
         if not response.is_success:
             raise self.refusal(response.status_code, response.content)
-        if response.content and "msgpack" not in response.headers.get("content-type", ""):
+        if response.status_code == 204 and path != "/v1/sessions":  # opening a session always has a reply
+            return None
+        if "msgpack" not in response.headers.get("content-type", ""):
             raise ProtocolError(f"{self.url} answers, but not as a Tensorwire server does")
-        return wire.unpack(response.content) if response.content else None
+        return wire.unpack(response.content)
 
     def refusal(self, status: int, body: bytes) -> TensorwireError | LinkDown:
         error: TensorwireError
