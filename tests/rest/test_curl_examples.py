@@ -1,0 +1,26 @@
+"""The commands of docs/http-api.md, run in one shell with the real curl, print what the page shows."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from servers import ROOT, clean_environment, serve
+
+PAGE = (ROOT / "docs" / "http-api.md").read_text()
+BLOCKS = "".join(re.findall(r"^```console\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+EXAMPLES = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", BLOCKS, re.MULTILINE)
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ("bash", "curl", "jq"))), reason="needs bash, curl and jq")
+def test_every_command_prints_what_the_page_shows(tmp_path):
+    assert len(EXAMPLES) == PAGE.count("\n$ ") > 20
+    script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in EXAMPLES)
+    with serve(places="cpu,cpu:1") as server:
+        environment = clean_environment(URL=server.url, no_proxy="*")
+        command = ["bash", "-euo", "pipefail", "-c", script]
+        run = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
+    for (command, shown), printed in zip(EXAMPLES, run.stdout.split("\0")):
+        assert printed.rstrip("\n") == shown.rstrip("\n"), f"{command}\n{run.stderr}"
+    assert (run.returncode, run.stderr) == (0, "")
