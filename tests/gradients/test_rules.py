@@ -90,6 +90,14 @@ def test_an_op_without_a_gradient_never_makes_floats_from_floats(name):
     assert not inputs or all(out.dtype.kind in "biu" for out in dispatch(name, arrays, attrs))
 
 
+@pytest.mark.parametrize("make", [lambda x: tw.linspace(0, x, 3), lambda x: tw.arange(x, 5)])
+def test_a_range_does_not_drop_the_gradient_of_its_ends_in_silence(make):
+    (x,) = leaves([np.array(2.0)])
+    with pytest.raises(GradientError, match="detach"):
+        make(x)
+    assert make(x.detach()).size == 3
+
+
 def test_an_integer_power_has_an_exact_gradient():
     assert gradients(lambda x: x ** tw.arange(4), np.full(4, 3))[0].tolist() == [0, 1, 6, 27]
 

@@ -220,7 +220,7 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
     """`x` limited to the range from `min` to `max`. At a bound, the gradient goes to `x`."""
     x = tensor(x)
     if min is None and max is None:
-        return x.copy()
+        return tensor(x).copy()
     if x.dtype == dtypes.bool_:
         raise InvalidArgumentError("clip: a bool tensor cannot be clipped")
     values = dtypes.INTEGER_RANGE.get(x.dtype)

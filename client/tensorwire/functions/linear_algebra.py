@@ -82,7 +82,7 @@ def dot(x1: Operand, x2: Operand, /) -> Tensor:
     """As numpy.dot: the sum of products over the last axis of x1 and the second to last of x2."""
     x1, x2 = pair(x1, x2)
     if not x1.ndim or not x2.ndim:
-        return x1 * x2
+        return tw.multiply(x1, x2)
     return x1 @ x2 if x2.ndim <= 2 else tensordot(x1, x2, axes=(-1, -2))
 
 

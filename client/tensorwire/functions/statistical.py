@@ -48,7 +48,7 @@ def widened(x: Tensor) -> Tensor:
 
 def _divided(g: Tensor, divisor: Any) -> Tensor:
     """In float32 for a 16-bit float, since a count of 70,000 is infinite in float16."""
-    return (widened(g) / divisor).astype(g.dtype, copy=False)
+    return tw.divide(widened(g), divisor).astype(g.dtype, copy=False)
 
 
 gradient(
@@ -125,7 +125,8 @@ def _prod_gradient(g: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     lanes = tw.moveaxis(x.astype(g.dtype, copy=False), axes, last)
     shape = known(lanes.shape, "the gradient of prod")
     others = products_of_others(tw.reshape(lanes, (*shape[: last.start], math.prod(shape[last.start :]))), -1)
-    return restore_axes(g, x, axis, keepdims) * conjugate(tw.moveaxis(tw.reshape(others, shape), last, axes))
+    others = conjugate(tw.moveaxis(tw.reshape(others, shape), last, axes))
+    return tw.multiply(restore_axes(g, x, axis, keepdims), others)
 
 
 gradient("prod", _prod_gradient)
@@ -160,7 +161,7 @@ def cumulative_prod(
 
 
 def _cumulative_prod_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
-    """The product before each element, times s[i] = g[i] + x[i + 1] * s[i + 1], found by doubling. Nothing is divided."""
+    """The product before each element, times s[i] = g[i] + x[i + 1] * s[i + 1], found by doubling, not division."""
 
     def shifted(t: Tensor, by: int, fill: int = 0) -> Tensor:
         widths = [((-by, 0) if by < 0 else (0, by)) if n == axis else (0, 0) for n in range(t.ndim)]
@@ -169,7 +170,7 @@ def _cumulative_prod_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> T
     factors, span = shifted(conjugate(x.astype(g.dtype, copy=False)), 1), 1
     while span < integer(x.shape[axis]):
         g, factors, span = g + factors * shifted(g, span), factors * shifted(factors, span), 2 * span
-    return g * conjugate(shifted(out, -1, 1))
+    return tw.multiply(g, conjugate(shifted(out, -1, 1)))
 
 
 gradient("cumulative_prod", _cumulative_prod_gradient)
@@ -195,11 +196,9 @@ def diff(x: Operand, /, n: int = 1, axis: int = -1, *, prepend: Operand = None, 
         raise InvalidArgumentError(f"diff: n cannot be negative: {n}")
     parts = [to_tensor(part, near=x) for part in (prepend, x, append) if part is not None]
     edge = resized(x.shape, axis, 1)
-    x = (
-        tw.concat([part if part.ndim else tw.broadcast_to(part, edge) for part in parts], axis)
-        if len(parts) > 1 or not n
-        else x
-    )
+    parts = [part if part.ndim else tw.broadcast_to(part, edge) for part in parts]
+    out = tw.concat(parts, axis) if len(parts) > 1 or not n else parts[0]
+    name = "not_equal" if out.dtype == dtypes.bool_ else "subtract"
     for _ in range(n):
-        x = apply("not_equal" if x.dtype == dtypes.bool_ else "subtract", sliced(x, axis, 1), sliced(x, axis, None, -1))
-    return x
+        out = apply(name, sliced(out, axis, 1), sliced(out, axis, None, -1))
+    return out

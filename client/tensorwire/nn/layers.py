@@ -62,7 +62,7 @@ def _normalised(x: Tensor, likes: Sequence[Any], eps: float) -> tuple[Tensor, Te
 
 def _layer_norm_gradient(g: Tensor, x: Tensor, y: Any, likes: Sequence[Any], eps: float) -> Tensor:
     (unit, spread, axes), g = _normalised(x, likes, eps), widened(g) * y
-    return (g - tw.mean(g, axes, keepdims=True) - unit * tw.mean(g * unit, axes, keepdims=True)) / spread
+    return tw.divide(g - tw.mean(g, axes, keepdims=True) - unit * tw.mean(g * unit, axes, keepdims=True), spread)
 
 
 gradient("layer_norm", _layer_norm_gradient, lambda g, x, likes, eps: g * _normalised(x, likes, eps)[0], lambda g: g)
@@ -134,7 +134,7 @@ def scaled_dot_product_attention(
     query = widened(query)  # so that 16-bit floats are rounded only at the end
     masks = [] if attn_mask is None else [attn_mask]
     weights = apply("attention_weights", query, key, *masks, scale=scale, is_causal=bool(is_causal))
-    return (dropout(weights, dropout_p) @ value).astype(final, copy=False)
+    return tw.matmul(dropout(weights, dropout_p), value).astype(final, copy=False)
 
 
 gradient(
