@@ -1,9 +1,10 @@
 """The methods that NumPy users type by habit. Each is the function of the same name."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import tensorwire as tw
-from tensorwire_shared.errors import InvalidTypeError
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 
 if TYPE_CHECKING:
     from tensorwire.tensor import Tensor
@@ -19,6 +20,12 @@ def _source(x: Any, out: Any, dtype: Any = None) -> "Tensor":
     if out is not None:
         raise InvalidTypeError("out= is not supported; assign the result instead")
     return x if dtype is None else x.astype(dtype, copy=False)  # type: ignore[no-any-return]
+
+
+def _is_fortran(order: Any) -> bool:
+    if order not in ("C", "F", None):
+        raise InvalidArgumentError(f'a tensor has no memory order, so order must be "C" or "F", not {brief(order)}')
+    return bool(order == "F")
 
 
 class NumpyMethods:
@@ -56,7 +63,11 @@ class NumpyMethods:
     def itemsize(self: Any) -> int:
         return int(self.dtype.itemsize)
 
-    def reshape(self: Any, *shape: Any, copy: bool | None = None) -> "Tensor":
+    def reshape(self: Any, *shape: Any, order: str = "C", copy: bool | None = None) -> "Tensor":
+        if _is_fortran(order):
+            from tensorwire.functions.arguments import integers
+
+            return tw.reshape(self.T, integers(_sizes(shape))[::-1], copy=copy).T
         return tw.reshape(self, _sizes(shape), copy=copy)
 
     def transpose(self: Any, *axes: Any) -> "Tensor":
@@ -65,13 +76,23 @@ class NumpyMethods:
     def swapaxes(self: Any, axis1: int, axis2: int) -> "Tensor":
         return tw.swapaxes(self, axis1, axis2)
 
-    def ravel(self: Any) -> "Tensor":
+    def ravel(self: Any, order: str = "C") -> "Tensor":
         from tensorwire.views import reshapes_as_view
 
-        return tw.reshape(self, -1, copy=not reshapes_as_view(self, (-1,), contiguous=True) or None)
+        x = self.T if _is_fortran(order) else self
+        return tw.reshape(x, -1, copy=not reshapes_as_view(x, (-1,), contiguous=True) or None)
 
-    def flatten(self: Any) -> "Tensor":
-        return tw.reshape(self, -1, copy=True)
+    def flatten(self: Any, order: str = "C") -> "Tensor":
+        return tw.reshape(self.T if _is_fortran(order) else self, -1, copy=True)
+
+    def tobytes(self: Any, order: str = "C") -> bytes:
+        return bytes(self.numpy().tobytes(order))
+
+    def diagonal(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
+        return tw.linalg.diagonal(tw.moveaxis(self, (axis1, axis2), (-2, -1)), offset=offset)
+
+    def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> "Tensor":
+        return tw.sum(self.diagonal(offset, axis1, axis2), -1, dtype=dtype)
 
     def squeeze(self: Any, axis: Any = None) -> "Tensor":
         return tw.squeeze(self, axis)
@@ -79,8 +100,10 @@ class NumpyMethods:
     def repeat(self: Any, repeats: Any, axis: int | None = None) -> "Tensor":
         return tw.repeat(self, repeats, axis=axis)
 
-    def take(self: Any, indices: Any, axis: int | None = None) -> "Tensor":
-        return tw.take(self.ravel() if axis is None else self, indices, axis=axis)
+    def take(self: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> "Tensor":
+        if mode != "raise":  # np.take answers a TypeError by working on a download
+            raise InvalidTypeError(f"take: mode={brief(mode)} is not supported; clip or wrap the indices first")
+        return tw.take(_source(self.ravel() if axis is None else self, out), indices, axis=axis)
 
     def fill(self: Any, value: Any) -> None:
         self[...] = value
@@ -88,11 +111,26 @@ class NumpyMethods:
     def conj(self: Any) -> "Tensor":
         return tw.conj(self)
 
+    conjugate = conj
+
     def dot(self: Any, other: Any) -> "Tensor":
         return tw.dot(self, other)
 
     def round(self: Any, decimals: int = 0, out: None = None) -> "Tensor":
         return tw.round(_source(self, out), decimals)
+
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        return round(self._number()) if ndigits is None else tw.round(self, ndigits)
+
+    def __trunc__(self: Any) -> int:
+        return int(self._number())
+
+    # Without these, math.floor and math.ceil would go through a float, which cannot hold every int64.
+    def __floor__(self: Any) -> int:
+        return math.floor(self._number())  # type: ignore[no-any-return]
+
+    def __ceil__(self: Any) -> int:
+        return math.ceil(self._number())  # type: ignore[no-any-return]
 
     def clip(self: Any, min: Any = None, max: Any = None, out: None = None) -> "Tensor":
         return tw.clip(_source(self, out), min, max)
@@ -100,8 +138,16 @@ class NumpyMethods:
     def nonzero(self: Any) -> tuple["Tensor", ...]:
         return tw.nonzero(self)
 
-    def argsort(self: Any, axis: int = -1) -> "Tensor":
+    def argsort(self: Any, axis: int | None = -1, kind: Any = None, order: None = None, stable: Any = None) -> "Tensor":
+        """Every kind of sort is the stable one."""
         return tw.argsort(self, axis=axis)
+
+    def sort(self: Any, axis: int = -1, kind: Any = None, order: None = None, stable: Any = None) -> None:
+        """Sort in place."""
+        self[...] = tw.sort(self, axis=axis)
+
+    def searchsorted(self: Any, v: Any, side: str = "left", sorter: Any = None) -> "Tensor":
+        return tw.searchsorted(self, v, side, sorter)
 
     def sum(self: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
         return tw.sum(_source(self, out), axis, dtype=dtype, keepdims=keepdims)
@@ -110,7 +156,8 @@ class NumpyMethods:
         return tw.prod(_source(self, out), axis, dtype=dtype, keepdims=keepdims)
 
     def mean(self: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> "Tensor":
-        return tw.mean(_source(self, out, dtype), axis, keepdims=keepdims)
+        mean = tw.mean(_source(self, out, dtype), axis, keepdims=keepdims)
+        return _source(mean, None, dtype)
 
     def var(
         self: Any, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False

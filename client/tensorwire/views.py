@@ -7,14 +7,15 @@ root makes its views stale, which frees their share of its storage, and a stale 
 import itertools
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwire.dispatch import apply, local, strong
+from tensorwire.dispatch import apply, local, moved, strong
 from tensorwire.scope import EAGER, entering, grad_enabled, scope, setting
 from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
+from tensorwire.values import Remote, Value
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block, Instruction
 from tensorwire_shared.calls import Call
@@ -23,8 +24,21 @@ from tensorwire_shared.ops.indexing import WRITABLE_VIEWS
 
 class Step(NamedTuple):
     name: str
-    numbers: tuple[int, ...]  # the op's operands after the first
+    numbers: tuple[Any, ...]  # the op's operands after the first: integers, or the values of 0-d tensors
     attrs: dict[str, Any]
+
+    @property
+    def operands(self) -> list[Any]:
+        return [Tensor(number) if isinstance(number, Value) else number for number in self.numbers]
+
+    @property
+    def copies(self) -> bool:
+        """Whether only the server knows the position. It answers with a copy then, which a write has to put back."""
+        return any(isinstance(number, Value) for number in self.numbers)
+
+
+def step_of(name: str, operands: Sequence[Any], attrs: dict[str, Any]) -> Step:
+    return Step(name, tuple([local(x)._value if isinstance(x, Tensor) else x for x in operands]), attrs)
 
 
 class View(NamedTuple):
@@ -36,13 +50,14 @@ class View(NamedTuple):
     def writable(self) -> bool:
         return all(step.name in WRITABLE_VIEWS for step in self.steps)
 
-    def block(self) -> Block:
-        """The steps, as the `view` attribute of setitem."""
-        ops = [
-            Instruction(Call(step.name, step.attrs), (n, *((number,) for number in step.numbers)), (n + 1,))
-            for n, step in enumerate(self.steps)
-        ]
-        return Block({0: self.root._value.spec.at(None)}, ops, [len(ops)])
+
+def block_of(source: Tensor, steps: tuple[Step, ...]) -> Block | None:
+    """Steps that copy nothing, as the `view` attribute of setitem."""
+    ops = [
+        Instruction(Call(step.name, step.attrs), (n, *((number,) for number in step.numbers)), (n + 1,))
+        for n, step in enumerate(steps)
+    ]
+    return Block({0: source._value.spec.at(None)}, ops, [len(ops)]) if ops else None
 
 
 class Views:
@@ -92,11 +107,11 @@ def root_of(x: Tensor) -> Tensor:
 
 def replay(root: Tensor, steps: tuple[Step, ...]) -> Tensor:
     for step in steps:
-        root = apply(step.name, root, *step.numbers, **step.attrs)
+        root = apply(step.name, root, *step.operands, **step.attrs)
     return root
 
 
-def take_view(name: str, x: Any, *numbers: int, **attrs: Any) -> Tensor:
+def take_view(name: str, x: Any, *numbers: Any, **attrs: Any) -> Tensor:
     """Apply a view op. It computes nothing, so it stays on its input's place even under a device_guard."""
     if not isinstance(x, Tensor):
         return apply(name, x, *numbers, **attrs)
@@ -104,11 +119,13 @@ def take_view(name: str, x: Any, *numbers: int, **attrs: Any) -> Tensor:
         out = apply(name, x, *numbers, **attrs)
     else:
         x = strong(local(x))
+        if scope.get().place is not None:
+            numbers = tuple(moved(local(n), x.place) if isinstance(n, Tensor) else n for n in numbers)
         with entering(scope.get().region):
             out = apply(name, x, *numbers, **attrs)
     source = view_of(x) or View(x, (), True)
     return attach(
-        out, View(source.root, (*source.steps, Step(name, numbers, attrs)), source.tracked and grad_enabled.get())
+        out, View(source.root, (*source.steps, step_of(name, numbers, attrs)), source.tracked and grad_enabled.get())
     )
 
 
@@ -169,7 +186,7 @@ def reshapes_as_view(x: Tensor, shape: tuple[int, ...], contiguous: bool = False
     return not contiguous or (ghost.flags.c_contiguous and not (parts and ghost.size > 1))
 
 
-def _host_key(index: tuple[Any, ...], numbers: tuple[int, ...]) -> tuple[Any, ...]:
-    rest = iter(numbers)
+def _host_key(index: tuple[Any, ...], numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+    rest = (0 if isinstance(number, Value) else number for number in numbers)
     entries = index if ELLIPSIS in index else (*index, ELLIPSIS)
     return tuple(next(rest) if e == OPERAND else ... if e == ELLIPSIS else e and slice(*e) for e in entries)

@@ -9,7 +9,7 @@ from tensorwire.dispatch import apply, dispatch, local, moved
 from tensorwire.scope import grad_enabled, scope
 from tensorwire.tensor import Tensor
 from tensorwire.values import Remote
-from tensorwire.views import make_stale, root_of, sever_views, view_of
+from tensorwire.views import Step, block_of, make_stale, replay, root_of, sever_views, view_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS
 from tensorwire_shared.calls import common_place
@@ -35,7 +35,7 @@ def writable(target: Tensor) -> Tensor:
 def _locked(target: Tensor) -> contextlib.AbstractContextManager[Any]:
     """So that `x += 1` from several threads loses no update."""
     value = root_of(target)._value
-    return value.owner.write_lock if isinstance(value, Remote) else _NO_LOCK  # type: ignore[no-any-return]
+    return value.owner.write_lock if isinstance(value, Remote) else _NO_LOCK
 
 
 def _snapshot(x: Any) -> Any:
@@ -103,7 +103,26 @@ def scatter(target: Tensor, index: tuple[Any, ...], operands: Sequence[Any], val
     with _locked(x):
         if isinstance(value, Tensor) and view_of(value) is not None and root_of(local(value)) is root:
             value = apply("assign", value)  # copying the part spares the server a copy of the whole
-        _replace(root, "setitem", [root, value, *operands], {"index": index, "view": view and view.block()})
+        steps = view.steps if view else ()
+        for n, step in reversed(list(enumerate(steps))):
+            if step.copies:
+                if steps[n + 1 :] or index != (ELLIPSIS,):
+                    value = _rewritten(root, steps[: n + 1], steps[n + 1 :], index, operands, value)
+                steps, index, operands = steps[:n], step.attrs["index"], step.operands
+        _replace(root, "setitem", [root, value, *operands], {"index": index, "view": block_of(root, steps)})
+
+
+def _rewritten(
+    root: Tensor,
+    outer: tuple[Step, ...],
+    inner: tuple[Step, ...],
+    index: tuple[Any, ...],
+    operands: Sequence[Any],
+    value: Any,
+) -> Tensor:
+    """The part of `root` that the `outer` steps copy, after a write to the view that the `inner` steps take of it."""
+    part = replay(root, outer)
+    return apply("setitem", part, value, *operands, index=index, view=block_of(part, inner))
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

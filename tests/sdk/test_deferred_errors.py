@@ -103,7 +103,8 @@ def test_a_failed_write_that_would_change_the_spec_fails_its_target(session):
 def test_running_out_of_memory_in_an_update_keeps_the_weights(place):
     with serve("--memory-limit", "20MiB", places=str(place)) as small, tw.connect(small.url):
         w, g = tw.ones(1 << 20), tw.ones(1 << 20)
-        w -= 0.5 * g
+        step = 0.5 * g  # named, or it would be fused into the update and need no memory
+        w -= step
         with pytest.raises(tw.OutOfMemoryError, match="multiply") as caught:
             tw.synchronize()
         assert isinstance(caught.value, MemoryError)

@@ -105,6 +105,18 @@ FUNCTIONS = [
     lambda xp, a: xp.eye(2, 4, k=1, dtype="int8"),
     lambda xp, a: xp.full((2, 0), True),
     lambda xp, a: xp.full_like(a, 7),
+    lambda xp, a: xp.full((2, 3), [1, 2, 3]),
+    lambda xp, a: xp.full((2, 3), np.array([[1.5], [2.5]]), dtype="int8"),
+    lambda xp, a: xp.full((2, 3), [1, 2]),
+    lambda xp, a: xp.full((5, 4), a[0, 1], dtype="float32"),
+    lambda xp, a: xp.full_like(a, [1.5, 2, 3, 4]),
+    lambda xp, a: xp.asarray([a[0, 0, 1] / 1, 2**62 + 1], dtype="int64"),
+    lambda xp, a: xp.eye(2, k=2**63),
+    lambda xp, a: xp.sort(-a, axis=None),
+    lambda xp, a: xp.argsort(-a, axis=None),
+    lambda xp, a: xp.take_along_axis(a, xp.asarray([7, 1]), axis=None),
+    lambda xp, a: xp.pad(a, (1, 2), constant_values=(7, 8)),
+    lambda xp, a: xp.pad(a[0], 1, constant_values=((1, 2), (3, 4))),
     lambda xp, a: xp.ones_like(a, dtype="uint8"),
     lambda xp, a: xp.reshape(a, (4, -1)),
     lambda xp, a: xp.reshape(xp.permute_dims(a, (2, 0, 1)), -1),
@@ -127,6 +139,7 @@ KEYS = [
     *(np.s_[::-1, 1:, ::2], np.s_[5:, -99:99], np.s_[..., None, 1], np.s_[0, :, [1, 2]], np.s_[:, [[0], [2]], [1, 3]]),
     *(np.s_[[0, 1], ..., [1, 2]], np.s_[[0], None, [1]], np.s_[:, [0], ..., [1]], np.s_[0, True], np.s_[:, True, [1]]),
     *(GRID % 3 == 0, GRID < 0, GRID[..., 0] > 5, np.s_[:, GRID[0] > 5], np.s_[[True, False], :, 1], np.array(True)),
+    *(np.zeros(0, bool), np.s_[:, np.zeros(0, bool)]),
     *(2, (0, 0, 0, 0), (..., ...), np.s_[::0], ([0, 1], [0, 1, 2]), np.array([0, -3]), np.array([0.0]), "a"),
 ]
 
@@ -147,3 +160,12 @@ def test_indexing_and_item_assignment(session, key, resident):
     for value in (lambda old: -1), (lambda old: 2.5), (lambda old: -old), (lambda old: old / 2), (lambda old: [7]):
         if np.ndim(value(0)) == 0 or key is not KEYS[9]:  # NumPy's versions differ on a list for one element
             agree(assigned, GRID.copy(), value)
+
+
+@pytest.mark.parametrize("value", [np.int64(300), np.float64(-300.5), np.float32("nan"), np.int64(-7), np.array(300)])
+def test_storing_a_numpy_scalar_checks_its_range(session, value):
+    def stored(xp, a):
+        a[1:] = value
+        return a
+
+    agree(stored, sample((3,), "int8"))

@@ -24,6 +24,11 @@ def basic_key(rng, shape):
     return (*key, ...)
 
 
+def computed_key(rng, shape):
+    """Source text for a basic key whose integers are computed: scalars in NumPy, and 0-d tensors here."""
+    return ", ".join(f"xp.asarray([{part}])[0]" if type(part) is int else repr(part) for part in basic_key(rng, shape))
+
+
 def any_key(rng, array):
     """Source text for a key. Positions are distinct, since the winner among repeats is not defined on a GPU."""
     kind = rng.choice(["basic", "basic", "element", "mask", "row mask", "positions"]) if array.size else "basic"
@@ -55,6 +60,8 @@ def statement(rng, x, y):
         f"new = xp.reshape(x, {other_shape(rng, x.size)})",
         f"new = xp.reshape(x.T, {other_shape(rng, x.size)})",
         f"new = own(x[{key}])" if "asarray" in key or ":," in key or "[" in key else f"new = x[{key}]",
+        f"new = x[{computed_key(rng, x.shape)}]",
+        f"x[{computed_key(rng, x.shape)}] {sign}= {number}",
         "new = own(x.T + 1)",
         "new = x.copy()",
         f"x {sign}= {number}",

@@ -10,6 +10,7 @@ from tensorwire_shared.errors import InvalidTypeError, ProgramError, brief
 
 Operand: TypeAlias = Any  # a Tensor, a Python number, or host data, which is uploaded
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+_FAR = (1 << 63) - 1
 
 
 def integer(value: Any) -> int:
@@ -30,6 +31,11 @@ def integers(values: Any) -> tuple[int, ...]:
     return tuple(map(integer, values.tolist())) if getattr(values, "ndim", 0) else (integer(values),)
 
 
+def offset(value: Any) -> int:
+    """An integer for which too far is the same as very far, such as a slice's bound, made to fit the wire."""
+    return max(-_FAR, min(integer(value), _FAR))
+
+
 def optional_integer(value: Any) -> int | None:
     return None if value is None else integer(value)
 
@@ -48,3 +54,8 @@ def tensor(x: Operand) -> Tensor:
     from tensorwire.functions.creation import to_tensor
 
     return to_tensor(x)
+
+
+def along(x: Operand, axis: Any) -> tuple[Operand, int]:
+    """An operand and an axis of it, where None stands for the only axis of the flattened operand."""
+    return (tensor(x).reshape(-1), 0) if axis is None else (x, integer(axis))

@@ -13,6 +13,7 @@ from tensorwire.functions.arguments import (
     Operand,
     integer,
     integers,
+    offset,
     optional_dtype,
     optional_integer,
     tensor,
@@ -67,12 +68,11 @@ def to_tensor(
         return obj
     dtype = optional_dtype(dtype)
     if (inner := _tensor_inside(obj)) is not None:
-        return asarray(tw.stack([to_tensor(item, near=inner) for item in obj]), dtype, device=device, layout=layout)
+        items = [asarray(to_tensor(item, dtype=dtype, near=inner), dtype) for item in obj]
+        return asarray(tw.stack(items), device=device, layout=layout)
     if isinstance(obj, Scalar) or (layout is None and isinstance(obj, int | float | complex | np.number | np.bool_)):
-        typed = isinstance(obj, np.generic) and dtype is not None
-        return create(
-            "full", device, near=near, shape=(), fill_value=Scalar(obj.astype(dtype) if typed else obj, dtype)
-        )
+        number = obj.astype(dtype) if isinstance(obj, np.generic) and dtype is not None else obj
+        return create("full", device, near=near, shape=(), fill_value=Scalar(number, dtype))
     array = host_array(obj, dtype)
     session, place = destination(device, near)
     spec = spec_of(
@@ -138,17 +138,22 @@ def empty(shape: Integers, dtype: Any = None, *, device: object = None) -> Tenso
 
 
 def full(shape: Integers, fill_value: Any, dtype: Any = None, *, device: object = None) -> Tensor:
-    """A tensor filled with a number, a Scalar or a one-element tensor, whose dtype is the default."""
+    """A tensor filled with a number, a Scalar, or data that broadcasts to the shape, whose dtype is the default."""
     return _full(integers(shape), fill_value, optional_dtype(dtype), device, None)
 
 
 def _full(
     shape: tuple[int, ...], value: Any, dtype: dtypes.DType | None, device: object, near: Tensor | None
 ) -> Tensor:
+    if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
+        value = to_tensor(value, dtype=dtype, device=device, near=near)
     if not isinstance(value, Tensor):
         return create("full", device, near=near, shape=shape, fill_value=Scalar(value, dtype))
     near = value if near is None and not value._value.spec.weak else near
-    value = moved(local(value), destination(device, near)[1])
+    place = destination(device, near)[1]
+    value = moved(local(value), place)
+    if value.size != 1:
+        return moved(apply("assign", apply("broadcast_to", asarray(value, dtype), shape=shape)), place)
     return create("full", device, value, near=near, shape=shape, fill_value=Var(0), dtype=dtype)
 
 
@@ -164,7 +169,8 @@ def full_like(
     if shape is not None:
         return _full(integers(shape), fill_value, dtype, device, x)
     if x.size is None:
-        return moved(apply("broadcast_like", _full((), fill_value, dtype, None, x), x), destination(device, x)[1])
+        part = np.shape(fill_value)
+        return moved(apply("broadcast_like", _full(part, fill_value, dtype, None, x), x), destination(device, x)[1])
     return asarray(_full(x.shape, fill_value, dtype, device, x), layout=x.layout)
 
 
@@ -216,7 +222,7 @@ def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, *, dtype: Any = N
         device,
         n_rows=integer(n_rows),
         n_cols=optional_integer(n_cols),
-        k=integer(k),
+        k=offset(k),
         dtype=optional_dtype(dtype),
     )
 
@@ -234,12 +240,12 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
 
 def tril(x: Operand, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its k-th diagonal."""
-    return apply("tril", x, k=integer(k))
+    return apply("tril", x, k=offset(k))
 
 
 def triu(x: Operand, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its k-th diagonal."""
-    return apply("triu", x, k=integer(k))
+    return apply("triu", x, k=offset(k))
 
 
 gradient("tril", lambda g, k: tril(g, k))

@@ -11,20 +11,19 @@ from tensorwire import writes
 from tensorwire.autograd.shaping import filled
 from tensorwire.autograd.tape import gradient
 from tensorwire.dispatch import apply, local
-from tensorwire.functions.arguments import Operand, integer, tensor
+from tensorwire.functions.arguments import Operand, along, integer, offset, tensor
 from tensorwire.functions.creation import host_array, to_tensor
 from tensorwire.tensor import Tensor
-from tensorwire.views import Step, root_of, take_view, view_of
+from tensorwire.views import root_of, step_of, take_view, view_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError, brief
 from tensorwire_shared.ops.indexing import Index, out_of_range
-from tensorwire_shared.ops.shapes import check_broadcasts_to, known, normal_axis, shapes_agree
+from tensorwire_shared.ops.shapes import agree, check_broadcasts_to, known, normal_axis
 from tensorwire_shared.specs import WEAK
 
 WHOLE = (None, None, None)
-_FAR = (1 << 63) - 1
 
 
 def _entry(key: Any) -> Any:
@@ -50,14 +49,15 @@ def _is_mask(entry: Any) -> bool:
 
 def _bound(part: Any) -> int | None:
     try:
-        return None if part is None else max(-_FAR, min(operator.index(part), _FAR))
+        return None if part is None else offset(operator.index(part))
     except TypeError:
         raise InvalidTypeError(f"a slice's bounds must be integers, not {brief(part)}") from None
 
 
 def _check_mask(mask: Any, shape: tuple[int, ...], axis: int) -> None:
+    """Along each axis a mask has the size of what it covers, or is empty."""
     covered = shape[axis : axis + mask.ndim]
-    if not shapes_agree(mask.shape, covered):
+    if len(covered) != mask.ndim or not all(size == 0 or agree(size, n) for size, n in zip(mask.shape, covered)):
         raise InvalidIndexError(f"a mask of shape {mask.shape} does not match the axes {covered}")
 
 
@@ -100,8 +100,12 @@ def _parse(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
 
 
 def _is_view(x: Tensor, index: Index, operands: Sequence[Any]) -> bool:
-    """Basic indexing gives a view, unless it picks one element: NumPy gives a scalar then, which is a copy."""
-    return all(type(operand) is int for operand in operands) and not len(operands) == len(index) == x.ndim
+    """Basic indexing gives a view, unless it picks one element: NumPy gives a scalar then, which is a copy.
+
+    A 0-d tensor counts as an integer, since it stands for the scalar that NumPy's `argmax` or `order[0]` would give.
+    """
+    basic = all(type(operand) is int or (isinstance(operand, Tensor) and not operand.ndim) for operand in operands)
+    return basic and not len(operands) == len(index) == x.ndim
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
@@ -113,19 +117,23 @@ gradient("getitem", lambda g, x_like, keys, index: apply("scatter_add", filled("
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
+    if isinstance(value, np.number) and x.dtype.kind in "iu":
+        value = host_array([value], x.dtype)[0]  # storing a scalar checks its range, where a cast would wrap
     if not isinstance(value, Tensor) and type(value) not in WEAK:
         value = value.to_dense() if isinstance(value, tw.SelectedRows) else to_tensor(value, dtype=x.dtype, near=x)
     if isinstance(key, Tensor) and _is_mask(key) and getattr(value, "ndim", 0) <= x.ndim - key.ndim:
         # Every selected slice gets the same value, so there is no need to wait for the positions.
         _check_mask(key, x.shape, 0)
         check_broadcasts_to(getattr(value, "shape", ()), x.shape[key.ndim :])
+        if key.size == 0:
+            key = tw.zeros_like(key, shape=())
         value = tw.asarray(value, x.dtype) if isinstance(value, Tensor) else to_tensor(value, dtype=x.dtype, near=x)
         key, value = ..., tw.where(key[(...,) + (None,) * (x.ndim - key.ndim)], value, x)
     x, index, operands = _parse(x, key)
     if isinstance(value, Tensor) and view_of(value) is not None and _is_view(x, index, operands):
         # `x[i] += 1` ends by assigning a view to itself.
         outer = view_of(local(x))
-        steps = (*(outer.steps if outer else ()), Step("getitem", tuple(operands), {"index": index}))
+        steps = (*(outer.steps if outer else ()), step_of("getitem", operands, {"index": index}))
         if (inner := view_of(local(value))) and inner.root is root_of(local(x)) and inner.steps == steps:
             return
     writes.scatter(x, index, operands, value)
@@ -168,9 +176,10 @@ def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:
 gradient("take", lambda g, x_like, y, axis: scatter_add(filled("zeros", x_like), y, g, axis=axis))
 
 
-def take_along_axis(x: Operand, indices: Operand, /, axis: int = -1) -> Tensor:
-    """For each lane of `x` along `axis`, the elements at the same lane of `indices`."""
-    return apply("take_along_axis", x, indices, axis=integer(axis))
+def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Tensor:
+    """For each lane of `x` along `axis`, the elements at the same lane of `indices`. With None, `x` is flattened."""
+    x, axis = along(x, axis)
+    return apply("take_along_axis", x, indices, axis=axis)
 
 
 def put_along_axis(g: Tensor, like: Any, indices: Tensor, axis: int) -> Tensor:

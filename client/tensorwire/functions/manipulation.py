@@ -9,9 +9,9 @@ import tensorwire as tw
 from tensorwire.autograd.shaping import expand, reshape_as
 from tensorwire.autograd.tape import Like, gradient, no_gradient
 from tensorwire.dispatch import apply
-from tensorwire.functions.arguments import Integers, Operand, integer, integers, optional_integers, tensor
+from tensorwire.functions.arguments import Integers, Operand, along, integer, integers, optional_integers, tensor
 from tensorwire.functions.creation import to_tensor
-from tensorwire.functions.indexing import WHOLE
+from tensorwire.functions.indexing import WHOLE, getitem
 from tensorwire.tensor import Tensor
 from tensorwire.views import reshapes_as_view, take_view
 from tensorwire_shared.errors import InvalidArgumentError
@@ -78,7 +78,7 @@ def expand_dims(x: Operand, /, axis: Integers = 0) -> Tensor:
     x, axes = tensor(x), integers(axis)
     ndim = x.ndim + len(axes)
     axes = normal_axes(axes, ndim)
-    return x[(*(None if n in axes else slice(None) for n in range(ndim)), ...)]
+    return getitem(x, (*(None if n in axes else slice(None) for n in range(ndim)), ...))
 
 
 def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
@@ -89,14 +89,14 @@ def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
     axes = normal_axes(integers(axis), x.ndim)
     if any(x.shape[n] != 1 for n in axes):
         raise InvalidArgumentError(f"squeeze: the axes {axes} of the shape {x.shape} do not all have size 1")
-    return x[(*(0 if n in axes else slice(None) for n in range(x.ndim)), ...)]
+    return getitem(x, (*(0 if n in axes else slice(None) for n in range(x.ndim)), ...))
 
 
 def flip(x: Operand, /, axis: Integers | None = None) -> Tensor:
     """A view with the order of elements reversed along the axes, by default all."""
     x = tensor(x)
     axes = normal_axes(optional_integers(axis), x.ndim)
-    return x[(*(slice(None, None, -1 if n in axes else None) for n in range(x.ndim)), ...)]
+    return getitem(x, (*(slice(None, None, -1 if n in axes else None) for n in range(x.ndim)), ...))
 
 
 def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
@@ -173,7 +173,7 @@ gradient("tile", _tile_gradient)
 
 def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
     """Each element along an axis, repeated. Counts in a tensor make it wait, to learn the result's size."""
-    x, axis = (reshape(x, -1), 0) if axis is None else (tensor(x), integer(axis))
+    x, axis = along(tensor(x), axis)
     if not isinstance(repeats, Tensor) and np.ndim(repeats) == 0:
         return apply("repeat", x, repeats=integer(repeats), axis=axis)
     size = (x.shape[normal_axis(axis, x.ndim)],)
@@ -194,12 +194,20 @@ no_gradient("repeat_positions")
 def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """Add elements around `x`. `pad_width` is one width, one (before, after), or one such pair for each axis.
 
-    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap", as in NumPy.
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap", as in NumPy. `constant_values` takes the same
+    forms as `pad_width`.
     """
     x = tensor(x)
     shapes.check_broadcasts_to(np.shape(pad_width), (x.ndim, 2))
     before, after = map(integers, np.broadcast_to(pad_width, (x.ndim, 2)).T)
-    return apply("pad", x, before=before, after=after, mode=mode, value=Scalar(constant_values, x.dtype))
+    if mode != "constant" or not np.ndim(constant_values):
+        value = Scalar(constant_values if mode == "constant" else 0, x.dtype)
+        return apply("pad", x, before=before, after=after, mode=mode, value=value)
+    shapes.check_broadcasts_to(np.shape(constant_values), (x.ndim, 2))
+    for axis, (first, last) in enumerate(np.broadcast_to(constant_values, (x.ndim, 2))):
+        for widths, value in ((before[axis], 0), first), ((0, after[axis]), last):
+            x = pad(x, [widths if n == axis else (0, 0) for n in range(x.ndim)], constant_values=value)
+    return x  # type: ignore[no-any-return]
 
 
 def _pad_gradient(g: Tensor, x_like: Like, before: tuple[int, ...], after: tuple[int, ...], mode: str) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorwire as tw
 from tensorwire.autograd.tape import gradient, no_gradient
 from tensorwire.dispatch import apply, dispatch
-from tensorwire.functions.arguments import Integers, Operand, integer, optional_integer, tensor
+from tensorwire.functions.arguments import Integers, Operand, along, integer, optional_integer, tensor
 from tensorwire.functions.indexing import put_along_axis
 from tensorwire.functions.statistical import reduce
 from tensorwire.tensor import Tensor
@@ -68,14 +68,16 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
 gradient("where", None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g))
 
 
-def sort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
-    """Sort along an axis, always stably. NaN counts as the largest value."""
-    return apply("sort", x, axis=integer(axis), descending=bool(descending))
+def sort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """Sort along an axis, or with None the flattened tensor, always stably. NaN counts as the largest value."""
+    x, axis = along(x, axis)
+    return apply("sort", x, axis=axis, descending=bool(descending))
 
 
-def argsort(x: Operand, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
-    """The positions that sort along an axis, always stably."""
-    return apply("argsort", x, axis=integer(axis), descending=bool(descending))
+def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The positions that sort along an axis, or with None the flattened tensor, always stably."""
+    x, axis = along(x, axis)
+    return apply("argsort", x, axis=axis, descending=bool(descending))
 
 
 gradient(

@@ -32,6 +32,14 @@ def _complex_expm1(k: Context, x: Any) -> Array:
     return xp.where(xp.isfinite(x) & (x != 0), xp.expm1(x), xp.exp(x) - 1)
 
 
+@kernel("tanh", kinds="c", workspace=3)
+def _complex_tanh(k: Context, x: Any) -> Array:
+    """At an infinite real part the standard's zero has the sign of the imaginary part b, and C's that of sin(2b)."""
+    xp, x = k.xp, k.cast(x)
+    y = xp.tanh(x)
+    return xp.where(xp.isinf(x.real) & (xp.signbit(y.imag) != xp.signbit(x.imag)), xp.conj(y), y)
+
+
 @kernel("round")
 def _round(k: Context, x: Any) -> Array:
     return k.xp.rint(x) if k.out.kind in "fc" else k.cast(x)
@@ -67,7 +75,7 @@ def _astype(k: Context, x: Array, *, dtype: dtypes.DType) -> Array:
 
 @kernel("increment")
 def _increment(k: Context, x: Array, *, value: Any) -> Array:
-    step = value.item() if isinstance(value, Scalar) else value
+    step: Any = value.item() if isinstance(value, Scalar) else value
     if hasattr(step, "shape"):
         step = step.reshape(())
         if k.out.kind in "iu" and k.inputs[1].kind == "f":

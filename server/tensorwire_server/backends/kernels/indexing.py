@@ -1,5 +1,6 @@
 """Indexing kernels. Bounds are checked here, since CuPy wraps an index that is out of range."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ def checked(k: Context, positions: Any, axis: int, size: int, lowest: int | None
     """`positions` as int64, once they are known to lie between `lowest` (by default -size) and `size`."""
     if isinstance(positions, int):
         extremes = [positions]
+    elif positions.size == 1:  # one read, which on a GPU is one wait
+        extremes = [int(positions.reshape(()))]
     else:
         extremes = [int(positions.min()), int(positions.max())] if positions.size else []
     for position in extremes:
@@ -27,14 +30,21 @@ def checked(k: Context, positions: Any, axis: int, size: int, lowest: int | None
     return positions if isinstance(positions, int) else k.cast(positions, dtypes.int64)
 
 
+@functools.lru_cache(maxsize=1024)
+def _template(index: Index, ndim: int) -> tuple[tuple[Any, ...], tuple[tuple[int, int], ...]]:
+    """An index as a Python key, and for each operand where in the key it goes and the axis that it applies to."""
+    pairs = with_axes(index, ndim)
+    key = tuple(
+        ... if entry == ELLIPSIS else slice(*entry) if isinstance(entry, tuple) else entry for entry, _ in pairs
+    )
+    return key, tuple((n, axis) for n, (entry, axis) in enumerate(pairs) if entry == OPERAND)
+
+
 def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[Any]) -> tuple[Any, ...]:
-    rest = iter(operands)
-    key: list[Any] = []
-    for entry, axis in with_axes(index, len(shape)):
-        if entry == OPERAND:
-            key.append(checked(k, next(rest), axis, shape[axis]))
-        else:
-            key.append(... if entry == ELLIPSIS else slice(*entry) if isinstance(entry, tuple) else entry)
+    template, slots = _template(index, len(shape))
+    key = list(template)
+    for (n, axis), operand in zip(slots, operands):
+        key[n] = checked(k, operand, axis, shape[axis])
     return tuple(key)
 
 
