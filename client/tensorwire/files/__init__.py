@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,16 +15,22 @@ from tensorwire import progress, tree
 from tensorwire.files import numpy_formats, safetensors
 from tensorwire.files.atomic import replacing
 from tensorwire.files.streams import Stored, send
-from tensorwire.functions.creation import asarray
+from tensorwire.functions.creation import asarray, host_array
 from tensorwire.scope import entering, no_grad
 from tensorwire.tensor import Tensor
-from tensorwire_shared.errors import InvalidArgumentError, TensorwireError
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, TensorwireError
 from tensorwire_shared.places import Layout
 
 __all__ = ["load", "save"]
 
 STRUCTURE_VERSION = 1
 _WRITERS = {".npy": numpy_formats.write_npy, ".npz": numpy_formats.write_npz, ".safetensors": safetensors.write}
+# What the readers raise for a damaged file. NumPy parses a header as Python, and zipfile refuses an unknown version,
+# method or encryption with a RuntimeError.
+_DAMAGE = (
+    *(ValueError, KeyError, TypeError, AttributeError, EOFError, SyntaxError, RuntimeError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def save(path: Any, value: Any) -> None:
@@ -33,13 +40,15 @@ def save(path: Any, value: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         path, value = value, path
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError("save needs a file's name, as a string or a Path; an open file cannot be replaced whole")
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise InvalidArgumentError(f"cannot tell the format of {path}; end its name in {', '.join(_WRITERS)}")
     leaves, plain = tree.to_plain(value, _is_array)
     if suffix == ".npy" and plain != 0:
         raise InvalidArgumentError("a .npy file holds one tensor; save containers as .npz or .safetensors")
-    leaves = [x.detach() if isinstance(x, Tensor) else np.asarray(x) for x in leaves]
+    leaves = [x.detach() if isinstance(x, Tensor) else host_array(x) for x in leaves]
     named = dict(zip(_names(value), leaves))
     layouts = {name: x.layout.value for name, x in named.items() if getattr(x, "layout", None) is Layout.NHWC}
     is_flat = isinstance(value, dict) and list(value) == list(named) and suffix == ".npz" and not layouts
@@ -93,7 +102,7 @@ def load(path: str | os.PathLike[str], *, device: object = None) -> Any:
             return tensors[""] if start.startswith(numpy_formats.MAGIC) else tensors
         listed = [asarray(tensors[name], layout=described["layouts"].get(name)) for name in described["names"]]
         return tree.from_plain(described["tree"], listed)
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         kind = type(error) if isinstance(error, TensorwireError) else InvalidArgumentError
         raise kind(f"cannot load {path}: {error}") from None
     finally:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorwire.files.streams import Stored, contents
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidTypeError
+from tensorwire_shared.errors import InvalidTypeError, brief
 
 MAGIC = b"\x93NUMPY"
 STRUCTURE = "__tensorwire__"  # a member that holds, as bytes of JSON, how the others were nested
@@ -41,26 +41,35 @@ def write_npz(file: IO[bytes], named: dict[str, Any], structure: str | None) -> 
                 member.writelines(piece for _, piece in pieces)
 
 
-def _stored(opener: Callable[[], IO[bytes]], size: int) -> Stored:
+def _stored(name: str, opener: Callable[[], IO[bytes]], size: int) -> Stored:
     with opener() as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            raise ValueError(f"it is a zip archive, but {brief(name)} in it is not a .npy file")
+        file.seek(0)
         first = np.lib.format.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
         stored = Stored(shape, dtype, opener, file.tell(), fortran)
-    dtypes.as_dtype(dtype)
+    try:
+        dtypes.as_dtype(dtype)
+    except InvalidTypeError as error:
+        raise InvalidTypeError(f"{brief(name)}: {error}") from None
     if stored.offset + stored.nbytes > size:
         raise ValueError("the file is truncated")
     return stored
 
 
 def read_npy(path: Path) -> Stored:
-    return _stored(lambda: open(path, "rb"), path.stat().st_size)
+    return _stored(path.name, lambda: open(path, "rb"), path.stat().st_size)
 
 
 def read_npz(archive: zipfile.ZipFile) -> tuple[dict[str, Stored], str | None]:
+    if any(member.header_offset < 0 for member in archive.infolist()):
+        raise ValueError("the archive's directory is damaged")
     stored = {
-        member.filename.removesuffix(".npy"): _stored(functools.partial(archive.open, member), member.file_size)
+        member.filename.removesuffix(".npy"): _stored(
+            member.filename, functools.partial(archive.open, member), member.file_size
+        )
         for member in archive.infolist()
         if not member.is_dir()
     }

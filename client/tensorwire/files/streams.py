@@ -16,7 +16,8 @@ from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import spec_of
 
-_SLAB_BYTES = 16 * MIB
+_SLAB_BYTES = 16 * MIB  # each costs a round trip
+_PIECE_BYTES = MIB
 
 
 class Stored(NamedTuple):
@@ -41,8 +42,8 @@ def send(stored: Stored, device: object) -> Tensor:
     def pieces() -> Iterator[memoryview]:
         with stored.open() as file:
             file.seek(stored.offset)
-            for start in range(0, spec.nbytes, wire.PIECE_BYTES):
-                wanted = min(wire.PIECE_BYTES, spec.nbytes - start)
+            for start in range(0, spec.nbytes, _PIECE_BYTES):
+                wanted = min(_PIECE_BYTES, spec.nbytes - start)
                 if len(data := file.read(wanted)) != wanted:
                     raise InvalidArgumentError("the file is truncated")
                 yield wire.bytes_of(np.frombuffer(data, stored.dtype).astype(spec.dtype, copy=False))
