@@ -12,7 +12,7 @@ from tensorwire.dispatch import apply
 from tensorwire.functions.creation import to_tensor
 from tensorwire.tensor import Tensor
 from tensorwire_shared.attributes import OPERAND
-from tensorwire_shared.dtypes import DType
+from tensorwire_shared.dtypes import DType, uint64
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.shapes import shapes_agree
 from tensorwire_shared.places import Place
@@ -118,11 +118,15 @@ class SelectedRows:
 
     def to_dense(self) -> Tensor:
         value = to_tensor(self.value)
-        return apply("scatter_add", tw.zeros_like(value, shape=self.shape), value, self.rows, index=(OPERAND,))
+        return apply("scatter_add", tw.zeros_like(value, shape=self.shape), value, self._keys(), index=(OPERAND,))
 
     def add_into(self, target: Tensor) -> Tensor:
         """`target += self`, in time proportional to the rows."""
-        return writes.update(target, "scatter_add", self._matching(target).value, self.rows, index=(OPERAND,))
+        return writes.update(target, "scatter_add", self._matching(target).value, self._keys(), index=(OPERAND,))
+
+    def _keys(self) -> Tensor:
+        """Unsigned, so that a negative row is out of range instead of counting from the end."""
+        return to_tensor(self.rows).astype(uint64, copy=False)
 
     def copy_to(self, place: object, blocking: bool = True) -> "SelectedRows":
         return tw.copy_to(self, place, blocking)

@@ -34,15 +34,21 @@ def set_grad(x: Tensor, grad: Any) -> None:
         raise GradientError("only a leaf that needs a gradient has a grad to set")
 
 
-def own(grad: Any) -> Any:
+def own(grad: Any, history: bool = True) -> Any:
     """A gradient as a tensor that is no other's alias, so that a write to it stays there."""
     if isinstance(grad, structured.SelectedRows):
-        return grad.of_parts(own(grad.rows), own(grad.value), grad.height)
-    return Tensor(grad._value, grad._edge)
+        return grad.of_parts(own(grad.rows, history), own(grad.value, history), grad.height)
+    return Tensor(grad._value, grad._edge if history else None)
 
 
 def dense(grad: Any) -> Any:
     return grad.to_dense() if isinstance(grad, structured.SelectedRows) else grad
+
+
+def _like(grad: Any) -> Like:
+    if isinstance(grad, structured.SelectedRows):
+        return grad.value._value.spec.shaped(grad.shape)
+    return like_of(grad._value)
 
 
 def cotangent(grad: Any, like: Like, what: str = "the gradient") -> Any:
@@ -125,11 +131,12 @@ def propagate(
                 if slot in arrived:
                     seen = own(arrived[slot])
                     replacement = hook.fn(seen)
-                    like = like_of(dense(seen)._value) if replacement is not None else None
-                    arrived[slot] = seen if like is None else cotangent(replacement, like, "a hook's result")
+                    if replacement is not None:
+                        seen = cotangent(replacement, _like(seen), "a hook's result")
+                    arrived[slot] = seen
             for slot in arrived:
                 if isinstance(node, Leaf) if targets is None else (node, slot) in targets:
-                    found[node, slot] = own(arrived[slot])
+                    found[node, slot] = own(arrived[slot], create_graph)
             if isinstance(node, Leaf) or (leading is not None and node not in leading):
                 continue
             wanted = [
@@ -143,6 +150,9 @@ def propagate(
                 if edge is not None and grad is not None:
                     send(edge, grad)
             del arrived, results
+    for node, _ in found if targets is None else targets:
+        if isinstance(node, Leaf):
+            node.asked = True
     return found
 
 
@@ -158,6 +168,7 @@ def backward(x: Tensor, grad: Any, retain_graph: bool) -> None:
             assert isinstance(leaf, Leaf)
             if not leaf.guarded:
                 raise GradientError(
-                    "backward() inside a trace cannot go on into history from outside it; call it outside"
+                    "backward() cannot go on into history from outside the jit function, branch, loop or "
+                    "value_and_grad that it is in; call it outside"
                 )
             leaf.grad = total if leaf.grad is None else leaf.grad + total

@@ -53,7 +53,8 @@ class _FunctionNode(Node):
             results = [g for g, is_tensor in zip(results, self.arguments) if is_tensor]
         if len(results) > self.num_inputs or any(edge is not None for edge in self.edges[len(results) :]):
             raise GradientError(
-                f"{self.name}.backward must return {self.num_inputs} gradients, one for each tensor input, not {len(results)}"
+                f"{self.name}.backward must return {self.num_inputs} gradients, one for each tensor input, "
+                f"not {len(results)}"
             )
         results += [None] * (self.num_inputs - len(results))
         return [

@@ -88,6 +88,7 @@ class Leaf(Node):
     def __init__(self, guarded: bool = True) -> None:
         super().__init__("leaf", (), ())
         self.guarded = guarded
+        self.asked = False  # whether a backward pass has been after its gradient
         self.grad: Any = None
 
 
