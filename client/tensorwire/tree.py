@@ -1,5 +1,6 @@
 """Nested containers: lists, tuples, dicts and structured values, taken apart into leaves and put together again."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -46,8 +47,12 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, extra, children = structure
     items = [_build(child, leaves) for child in children]
-    if issubclass(kind, dict):
+    if kind is dict:
         return dict(zip(extra, items))
+    if issubclass(kind, dict):
+        rebuilt: Any = kind.__new__(kind)  # a subclass's constructor may take anything, and its update may refuse
+        (OrderedDict if issubclass(kind, OrderedDict) else dict).update(rebuilt, zip(extra, items))
+        return rebuilt
     if kind is SelectedRows:
         return SelectedRows.of_parts(items[0], items[1], extra)
     if kind is TensorArray:
@@ -73,6 +78,10 @@ def paths(structure: Structure, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[
 def aligned(tree: Any, structure: Structure, what: str) -> list[Any]:
     """What `tree` holds at each of a structure's leaves. Dicts may differ in order, and lists stand for tuples."""
     if structure is None:
+        if isinstance(tree, list | tuple | dict):
+            raise InvalidArgumentError(
+                f"{what} must keep one structure, and a {type(tree).__name__} is in a tensor's place"
+            )
         return [tree]
     kind, extra, children = structure
     found = _children(tree)

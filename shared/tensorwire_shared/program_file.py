@@ -1,4 +1,4 @@
-"""The saved form of a program: one msgpack map. docs/protocol.md describes its fields."""
+"""The saved form of a program: one msgpack map. docs/programs.md describes its fields."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -7,23 +7,43 @@ from tensorwire import tree
 from tensorwire.autograd.engine import dense, own, propagate
 from tensorwire.autograd.tape import REFUSED, Node, link
 from tensorwire.dispatch import destination, dispatch, moved, strong
-from tensorwire.functions.creation import to_tensor, zeros_like
+from tensorwire.functions.creation import asarray, to_tensor, zeros_like
 from tensorwire.scope import entering, grad_enabled, no_grad, scope
-from tensorwire.static.region import Region, symbol
+from tensorwire.static.region import FixedFloat, Region, symbol
 from tensorwire.tensor import Tensor
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.blocks import Block
-from tensorwire_shared.errors import ProgramError
-from tensorwire_shared.specs import WEAK
+from tensorwire_shared.dtypes import promote
+from tensorwire_shared.errors import ProgramError, brief
+from tensorwire_shared.specs import WEAK, Spec
 
 REFUSED["while_loop"] = "a loop keeps nothing of its iterations; write a fixed number of them as a Python loop"
 REFUSED["run"] = "an executor keeps no history; build the gradients into the program with static.gradients"
 
 
-def _settled(region: Region, value: Any, like: Tensor | None = None) -> Tensor:
+def _number_spec(value: Any) -> Spec | None:
+    spec = (
+        value._value.spec
+        if isinstance(value, Tensor)
+        else WEAK.get(float if type(value) is FixedFloat else type(value))
+    )
+    return spec if spec is not None and spec.weak else None
+
+
+def _as_tensor(value: Any, like: Any = None) -> Tensor:
+    """A number takes the dtype of the tensor `like`, if it would in arithmetic."""
+    if not isinstance(like, Tensor) or _number_spec(like):
+        return to_tensor(value)
+    spec = _number_spec(value)
+    dtype = like.dtype if spec and promote(like.dtype, spec.promotes_as) == like.dtype else None
+    if isinstance(value, Tensor):
+        return asarray(value, dtype, device=like.place) if spec else value
+    return to_tensor(value, dtype=dtype, near=like)
+
+
+def _settled(region: Region, value: Any, like: Any = None) -> Tensor:
     """A result of a block as a tensor of that block, which later writes leave alone."""
-    dtype = like.dtype if like is not None and type(value) in WEAK else None
-    return own(strong(region.local(to_tensor(value, dtype=dtype))))  # type: ignore[no-any-return]
+    return own(strong(region.local(_as_tensor(value, like))))  # type: ignore[no-any-return]
 
 
 def _close(
@@ -58,14 +78,28 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
     pred, regions = parent.local(pred), [Region(parent), Region(parent)]
     with entering(regions[0], guard):
         leaves, structure = tree.flatten(true_fn())
-        first = [_settled(regions[0], leaf) for leaf in leaves if leaf is not None]
+        leaves = [x if _is_static(x) or _number_spec(x) else _settled(regions[0], x) for x in leaves]
     with entering(regions[1], guard):
         others = tree.aligned(false_fn(), structure, "the results of both branches")
-        if [leaf is None for leaf in leaves] != [leaf is None for leaf in others]:
-            raise ProgramError("cond: one branch gives None where the other gives a tensor")
-        second = [_settled(regions[1], leaf, x) for leaf, x in zip([o for o in others if o is not None], first)]
+        for x, y in zip(leaves, others):
+            if (_is_static(x) or _is_static(y)) and not (type(x) is type(y) and x == y):
+                raise ProgramError(f"cond: one branch gives {brief(x)} where the other gives {brief(y)}")
+        pairs = [(x, y) for x, y in zip(leaves, others) if not _is_static(x)]
+        second = [_settled(regions[1], _widened(y, x), x) for x, y in pairs]
+    with entering(regions[0], guard):
+        first = [_settled(regions[0], x, y) for (x, _), y in zip(pairs, second)]
     outputs = iter(_branch(symbol(pred._value), regions, [first, second]))
-    return tree.unflatten(structure, [None if leaf is None else next(outputs) for leaf in leaves])
+    return tree.unflatten(structure, [x if _is_static(x) else next(outputs) for x in leaves])
+
+
+def _widened(value: Any, other: Any) -> Any:
+    """Two numbers, such as 0.5 and 0, meet in the wider dtype."""
+    one, two = _number_spec(value), _number_spec(other)
+    return asarray(value, promote(one.dtype, two.dtype)) if one and two and one is not two else value
+
+
+def _is_static(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, str)
 
 
 def _branch(pred: Tensor, regions: Sequence[Region], results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -116,19 +150,19 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
     def advance(state: Sequence[Tensor]) -> list[Any]:
         arguments = tree.unflatten(structure, state)
         result = body(*arguments)
+        if result is None:
+            raise ProgramError("while_loop: the body must return the loop variables, not None")
         bare = not several or (len(arguments) == 1 and not isinstance(result, list | tuple))
         return tree.aligned([result] if bare else result, structure, "the loop variables")
 
     parent, guard = scope.get()
+    near = next((x for x in leaves if isinstance(x, Tensor) and not _number_spec(x)), None)
     if parent is None:
-        state = [own(to_tensor(leaf)) for leaf in leaves]
+        state = [own(to_tensor(leaf, near=near)) for leaf in leaves]
         while cond(*tree.unflatten(structure, state)):
-            state = [
-                to_tensor(new, dtype=x.dtype if type(new) in WEAK else None, near=x)
-                for new, x in zip(advance(state), state)
-            ]
+            state = [own(_as_tensor(new, x)) for new, x in zip(advance(state), state)]
     else:
-        state = [_settled(parent, leaf) for leaf in leaves]
+        state = [_settled(parent, to_tensor(leaf, near=near)) for leaf in leaves]
         state = [moved(x, guard) for x in state] if parent.floating else state
         regions, params = [Region(parent), Region(parent)], []
         for region in regions:

@@ -7,12 +7,13 @@ from tensorwire import random, transfer, tree, writes
 from tensorwire.dispatch import moved
 from tensorwire.functions.creation import asarray, host_array
 from tensorwire.functions.placement import to_numpy
-from tensorwire.scope import entering, no_grad
+from tensorwire.scope import entering, no_grad, scope
 from tensorwire.session import Session, current_session
 from tensorwire.static.program import Program, default_main_program
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor import Tensor
 from tensorwire.values import Remote
+from tensorwire.views import sever_views
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, OutOfRangeError, ProgramError, TensorwireError, brief
 from tensorwire_shared.places import Place
@@ -39,7 +40,13 @@ class Executor:
         Fetches are tensors, structured values or names, in lists that may be nested. A run costs one round trip,
         and none if it fetches nothing or if `return_numpy` is false, which leaves the results on the server.
         """
+        if (region := scope.get().region) is not None and not region.floating:
+            raise ProgramError("an executor cannot run inside a jit function: it would run only while that is traced")
         program = default_main_program() if program is None else program
+        if not isinstance(program, Program):
+            raise InvalidTypeError(f"an executor runs a Program, not {brief(program)}; Program.load reads a saved one")
+        if not isinstance(feed, Mapping | None):
+            raise InvalidTypeError(f"the feed is a dict from names to values, not a {type(feed).__name__}")
         feed = dict(feed or {})
         for name in feed.keys() - program.feeds.keys():
             raise ProgramError(f"the program has no input {brief(name)}; it has {', '.join(program.feeds) or 'none'}")
@@ -51,7 +58,7 @@ class Executor:
         with entering(None), no_grad():
             tensors = iter(self._launch(program, feed, fetched))
             results = [slot and _assembled(slot, [next(tensors) for _ in slot.variables]) for slot in slots]
-            return to_numpy(results) if return_numpy else results  # type: ignore[no-any-return]
+            return to_numpy(results) if return_numpy else results
 
     def _launch(self, program: Program, feed: dict[str, Any], fetched: tuple[int, ...]) -> list[Tensor]:
         region, written = program.region, program.writes()
@@ -67,6 +74,9 @@ class Executor:
         place = session.place(self.place)
         weights = program.weights(session, place, needed)
         operands: dict[int, Any] = {var: x._value for var, x in weights.items() if var in needed}
+        for var, value in operands.items():
+            if (value.spec.shape, value.spec.dtype) != (region.params[var].shape, region.params[var].dtype):
+                raise ProgramError(f"a tensor that was captured as {region.params[var]} has become {value.spec}")
         for name, slot in program.feeds.items():
             if name in feed:
                 for var, part in zip(slot.variables, _parts(name, slot, feed[name])):
@@ -79,6 +89,8 @@ class Executor:
         replaced = tuple(positions[var] for var in written)
         values = program.runner().run(session, place, tuple(operands), list(operands.values()), results, replaced)
         for var, value in zip(written, values[len(fetched) :]):
+            if (value.spec.shape, value.spec.dtype) != (weights[var].shape, weights[var].dtype):
+                sever_views(weights[var])  # they keep the old value, as after an eager assign
             writes.rebind(weights[var], Tensor(value))
         return list(map(Tensor, values[: len(fetched)]))
 

@@ -103,7 +103,7 @@ class Program:
         return resident | {c.initial._value.id: c.source for c in self.region.captures.values()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program with the present values of its captured tensors. An existing file is replaced atomically."""
+        """Write the program and the present values of its captured tensors, replacing any such file atomically."""
         region, writes = self.region, self.writes()
         tensors = {
             var: x for s, held in self._resident.items() if not s.closed for var, x in held.items() if var in writes
@@ -156,6 +156,8 @@ def default_main_program() -> Program:
 def program_guard(program: Program | None = None) -> Iterator[Program]:
     """Record the ops inside into `program`, by default the default one, instead of running them."""
     program = default_main_program() if program is None else program
+    if not isinstance(program, Program):
+        raise InvalidTypeError(f"program_guard takes a Program, not {brief(program)}")
     outermost = program.region not in _building
     _building[program.region] = program
     try:
@@ -176,7 +178,7 @@ def data(
 ) -> Any:
     """Declare an input, to be fed by name. A size of None, or -1, may differ from run to run.
 
-    With `kind=tw.SelectedRows`, `shape` is the dense one. With `kind=tw.TensorArray`, it is a list of the items' shapes.
+    With `kind=tw.SelectedRows`, `shape` is the dense one. With `kind=tw.TensorArray`, it lists the items' shapes.
     """
     program, dtype = default_main_program(), dtypes.as_dtype("float64" if dtype is None else dtype)
     if scope.get().region not in (None, program.region):

@@ -52,6 +52,26 @@ class Number(Tensor):
     __neg__, __pos__, __abs__ = _weak_operator("negative"), _weak_operator("positive"), _weak_operator("abs")
     __lt__, __le__ = _weak_operator("less"), _weak_operator("less_equal")
     __gt__, __ge__ = _weak_operator("greater"), _weak_operator("greater_equal")
+    __eq__, __ne__ = _weak_operator("equal"), _weak_operator("not_equal")
+    __hash__ = Tensor.__hash__
+
+    def numpy(self) -> Any:
+        """It has no value, but jit can trace again with the arguments that it comes from made static."""
+        region, numbers = self._value.owner, [self]
+        while region.parent is not None:
+            needed = region.needed(numbers)
+            region, numbers = (
+                region.parent,
+                [c.source for c in region.captures.values() if c.initial._value.id in needed],
+            )
+        region.numbers_read |= region.needed(numbers)
+        return super().numpy()
+
+
+class FixedFloat(float):
+    """A float argument that is static after all, because the function branches on it or makes an attribute of it."""
+
+    __slots__ = ()
 
 
 def symbol(value: Value, edge: Edge | None = None) -> Tensor:
@@ -62,15 +82,22 @@ class ProxyLeaf(Leaf):
     """A proxy's leaf in a traced function. The real `.grad` becomes an input only if it is read before it is set."""
 
     def __init__(self, region: "Region", source: Leaf) -> None:
-        self._region, self.source = region, None
         super().__init__()
+        self._region = region
         self.source: Leaf | None = source
         self.read: tuple[list[Tensor], tree.Structure] | None = None  # the parameters that it was read as
-        self.written = False
+        self._set = False
+
+    @property
+    def written(self) -> bool:
+        """Whether it was set, or written to in place."""
+        if self._set or self.read is None:
+            return self._set
+        return any(now._value is not was._value for now, was in zip(tree.flatten(self._grad)[0], self.read[0]))
 
     @property
     def grad(self) -> Any:
-        if self.source is not None and self.read is None and not self.written:
+        if self.source is not None and self.read is None and not self._set:
             leaves, structure = tree.flatten(self.source.grad)
             self.read = [self._region.parameter(x._value.spec) for x in leaves if x is not None], structure
             self._grad = tree.unflatten(structure, [symbol(x._value) for x in self.read[0]] or [None])
@@ -78,7 +105,25 @@ class ProxyLeaf(Leaf):
 
     @grad.setter
     def grad(self, grad: Any) -> None:
-        self._grad, self.written = grad, True
+        self._grad, self._set = grad, True
+
+
+class _BlockLeaf(Leaf):
+    """A proxy's leaf in a branch or a loop, where a change to `.grad` would be lost."""
+
+    def __init__(self) -> None:
+        self._made = False
+        super().__init__(guarded=False)
+        self._made = True
+
+    @property
+    def grad(self) -> Any:
+        raise ProgramError("a branch or loop body cannot use the .grad of a tensor from outside it; read it before")
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        if self._made:
+            raise ProgramError("a branch or loop body cannot set the .grad of a tensor from outside it")
 
 
 @dataclass(slots=True)
@@ -110,6 +155,7 @@ class Region:
         self.key: tuple[Tensor, ...] = ()  # the seed and counter
         self.draws = 0
         self.iteration: Tensor | None = None  # in a loop's body
+        self.numbers_read: set[int] = set()  # the parameters behind the numbers whose values were asked for
         self._proxies: set[int] = set()
 
     def _variable(self, spec: Spec) -> Value:
@@ -163,13 +209,16 @@ class Region:
         return self.captures[id(x)].proxy
 
     def capture(self, key: Any, source: Tensor) -> Capture:
-        node, leaf = source._edge and source._edge[0], None
-        if isinstance(node, Leaf) and node.guarded and self.parent is None:
+        node = source._edge and source._edge[0]
+        leaf: Leaf | None = None
+        if node is not None and self.parent is not None:
+            leaf = _BlockLeaf()
+        elif isinstance(node, Leaf) and node.guarded:
             leaf = Leaf() if self.floating else ProxyLeaf(self, node)
         elif node is not None:
             root = root_of(source)._edge
-            leaf = Leaf(guarded=self.parent is None and root is not None and getattr(root[0], "guarded", False))
-        proxy = self.parameter(source._value.spec, leaf and (leaf, 0))
+            leaf = Leaf(guarded=root is not None and getattr(root[0], "guarded", False))
+        proxy = self.parameter(source._value.spec, None if leaf is None else (leaf, 0))
         self._proxies.add(id(proxy))
         capture = self.captures[key] = Capture(source, proxy, symbol(proxy._value, proxy._edge))
         return capture
