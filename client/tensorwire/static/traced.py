@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorwire.autograd.engine import dense, propagate
+from tensorwire import tree
+from tensorwire.autograd.engine import propagate
 from tensorwire.autograd.tape import Leaf, Node, link
 from tensorwire.scope import entering, grad_enabled
 from tensorwire.static.region import Region
@@ -26,7 +27,14 @@ class Traced:
         self._writes = tuple(map(self._used.index, writes))
         # A history that a backward pass inside the trace has used up is of no use outside it.
         self.tracked = [x._edge is not None and x._edge[0].saved is not None for x in outputs]
-        self._backward: dict[tuple[Any, ...], tuple[Traced, list[bool], list[Tensor]]] = {}
+        given = {x._edge for x in inputs}
+        # A result that the function made a leaf is a new leaf at each call.
+        self._leaves = [
+            n for n, x in enumerate(outputs) if x._edge and x._edge not in given and isinstance(x._edge[0], Leaf)
+        ]
+        for n in self._leaves:
+            self.tracked[n] = False
+        self._backward: dict[tuple[Any, ...], tuple[Traced, tree.Structure, list[bool], list[Tensor]]] = {}
 
     def __call__(self, operands: Sequence[Any]) -> list[Tensor]:
         """One instruction. An operand is a tensor, or a Python number."""
@@ -37,6 +45,8 @@ class Traced:
         outputs = list(
             map(Tensor, self._runner.run(session, session.places[0], self._params, values, self._results, self._writes))
         )
+        for n in self._leaves:
+            outputs[n].stop_gradient = False
         if any(self.tracked) and grad_enabled.get():
             kept = [Tensor(x._value, x._edge) if isinstance(x, Tensor) else x for x in operands]
             node = _CallNode("jit", [x for x in kept if isinstance(x, Tensor)], outputs)
@@ -49,25 +59,25 @@ class Traced:
         key = tuple(None if g is None else g._value.spec for g in grads), tuple(wanted)
         if key not in self._backward:
             self._backward[key] = self._trace_backward(grads, wanted)
-        traced, reached, captured = self._backward[key]
+        traced, structure, reached, captured = self._backward[key]
         results = iter(traced([*operands, *(g for g in grads if g is not None), *captured]))
-        return [next(results) if there else None for there in reached]
+        return tree.unflatten(structure, [next(results) if there else None for there in reached])  # type: ignore[no-any-return]
 
     def _trace_backward(
         self, grads: Sequence[Tensor | None], wanted: Sequence[bool]
-    ) -> tuple["Traced", list[bool], list[Tensor]]:
+    ) -> tuple["Traced", tree.Structure, list[bool], list[Tensor]]:
         region = self._region
         outputs = [out for out, g in zip(self._outputs, grads) if g is not None]
         weights = [region.parameter(g._value.spec, (Leaf(), 0)) for g in grads if g is not None]
         edges = [x._edge if is_wanted else None for x, is_wanted in zip(self._inputs, wanted)]
         with entering(region):
             found = propagate(outputs, weights, {edge for edge in edges if edge}, True, True)
-            results = [dense(found.get(edge)) if edge else None for edge in edges]
+        results, structure = tree.flatten([found.get(edge) if edge else None for edge in edges])
         known = {x._value for x in self._inputs}
         late = [c for c in region.captures.values() if c.initial._value not in known]  # by a custom backward
         inputs = [*self._inputs, *weights, *(capture.initial for capture in late)]
         traced = Traced(region, inputs, [g for g in results if g is not None])
-        return traced, [g is not None for g in results], [capture.source for capture in late]
+        return traced, structure, [g is not None for g in results], [capture.source for capture in late]
 
 
 class _CallNode(Node):
