@@ -152,8 +152,8 @@ HABITS = """
     x[:1].squeeze(); x.repeat(2, axis=1); x.take([5, 0]); x.real; x.imag; x.conj(); x.conjugate(); x[0].dot(x[1].T)
     (x / 3).round(1); x.clip(2, 4); x.clip(max=3); x.argsort(kind="stable"); x.astype("int8"); x.astype(float); x.copy()
     x.diagonal(); x.diagonal(1, 1, 2); x.trace(); x[0].trace(-1); x.ravel().cumsum().searchsorted(20.0)
-    x.reshape(4, 6, order="F"); x.T.reshape((-1, 3), order="F"); x.ravel("F"); x.flatten(order="F"); x.argsort(None, "stable")
-    x.mean(dtype="float32"); x.mean(dtype="int64"); round(x.sum() / 7, 2)
+    x.reshape(4, 6, order="F"); x.T.reshape((-1, 3), order="F"); x.ravel("F"); x.flatten(order="F")
+    x.argsort(None, "stable"); x.mean(dtype="float32"); x.mean(dtype="int64"); round(x.sum() / 7, 2)
 """
 
 

@@ -85,3 +85,15 @@ def test_under_a_guard_the_view_and_its_base_keep_their_place(session, place, ot
         row = x[tw.argmax(tw.arange(2))]
         row[0] = 5
     assert (row.place, x.place, x.tolist(), row.tolist()) == (place, place, [[0, 0], [5, 0]], [5, 0])
+
+
+def test_a_loop_writes_to_the_row_at_its_counter(session):
+    def body(i, x):
+        x[i][1:] += x[i - 1][:-1]
+        return i + 1, x
+
+    array = sample((4, 3))
+    _, found = tw.static.while_loop(lambda i, x: i < 4, body, [tw.asarray(1), tw.asarray(array)])
+    for i in range(1, 4):
+        body(i, array)
+    assert_same(found, array)

@@ -1,4 +1,4 @@
-"""Tensors in files on the client's disk: .npy, .npz and .safetensors. Both ways, only a piece is in memory at a time."""
+"""Tensors in files on the client's disk: .npy, .npz and .safetensors. Only a piece is in memory at a time."""
 
 import contextlib
 import json

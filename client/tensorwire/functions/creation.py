@@ -18,11 +18,18 @@ from tensorwire.functions.arguments import (
     optional_integer,
     tensor,
 )
-from tensorwire.scope import scope
+from tensorwire.scope import grad_enabled, scope
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import Var
-from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, TensorwireError, brief
+from tensorwire_shared.errors import (
+    GradientError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    OutOfRangeError,
+    TensorwireError,
+    brief,
+)
 from tensorwire_shared.ops.shapes import known
 from tensorwire_shared.places import Layout
 from tensorwire_shared.scalar import Scalar
@@ -192,6 +199,8 @@ def empty_like(x: Operand, /, dtype: Any = None, *, device: object = None, shape
 def _number(value: Any) -> Scalar:
     if value is None:
         integer(value)
+    if isinstance(value, Tensor) and not value.stop_gradient and grad_enabled.get():
+        raise GradientError("the ends of a range take no gradient; pass .detach(), or scale linspace(0, 1, n)")
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
         value = float(value)
     return Scalar(value.item() if isinstance(value, Tensor) else value)

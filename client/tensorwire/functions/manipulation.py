@@ -176,7 +176,7 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
     x, axis = along(tensor(x), axis)
     if not isinstance(repeats, Tensor) and np.ndim(repeats) == 0:
         return apply("repeat", x, repeats=integer(repeats), axis=axis)
-    size = (x.shape[normal_axis(axis, x.ndim)],)
+    size = known((x.shape[normal_axis(axis, x.ndim)],), "repeat with several counts")
     counts = tw.broadcast_to(repeats, size) if isinstance(repeats, Tensor) else np.broadcast_to(repeats, size)
     total = max(0, int(counts.sum()))
     return apply("take", x, apply("repeat_positions", to_tensor(counts, near=x), total=total), axis=axis)

@@ -100,7 +100,7 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
 
 
 def unique_all(x: Operand, /) -> UniqueAll:
-    """The distinct elements, sorted; where each first occurs; each element's rank among them; their counts. It waits."""
+    """The distinct elements, sorted; where each first occurs; every element's rank; their counts. It waits."""
     return UniqueAll(*dispatch("unique_all", [x], {}))
 
 
