@@ -100,7 +100,7 @@ def dispatch(
     if guard is not None and not op.any_place:
         operands = [moved(x, guard) if isinstance(x, Tensor) else x for x in operands]
     held = [x._value if isinstance(x, Tensor) else x for x in operands]
-    owner = region or _session_of(held, session)
+    owner: Any = region or _session_of(held, session)
     specs = [x.spec if isinstance(x, Value) else WEAK[type(x)] for x in held]
     if region is not None and region.floating and not op.any_place:
         specs = [spec.at(guard) for spec in specs]
@@ -119,7 +119,7 @@ def dispatch(
             described = owner.ask([("describe", next(owner.ids), out._value.id) for out in outputs])
             for out, spec in zip(outputs, described):
                 out._value.spec = spec_from_wire(spec)
-    watched = region.session if region else owner
+    watched: Any = region.session if region else owner
     if watched and watched.profile:
         watched.profile.record_op(name, attrs, specs, entry.specs)
     if any(isinstance(x, Tensor) and x._edge is not None for x in operands):
@@ -140,7 +140,7 @@ def emit(
 
 
 def create(name: str, device: object, *inputs: Any, near: Tensor | None = None, **attrs: Any) -> Tensor:
-    """Issue an op that has a `place` attribute. The result goes in the session of `near`, and by default on its place."""
+    """Issue an op that has a `place` attribute. The result joins the session of `near`, and by default its place."""
     session, place = destination(device, near)
     region, guard = scope.get()
     if guard is not None and place != guard:
@@ -188,8 +188,8 @@ def _is_weak(x: Any) -> bool:
 
 
 def _operands(tensors: int, inputs: Sequence[Any]) -> list[Any]:
-    """Each input as a tensor or, past the first `tensors` of them, a Python number. Host data joins the first tensor."""
-    operands = []
+    """Each input as a tensor or, past the first `tensors`, a Python number. Host data joins the first tensor."""
+    operands: list[Any] = []
     for position, x in enumerate(inputs):
         if isinstance(x, Tensor):
             x = local(x)

@@ -34,12 +34,12 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     """An operator, its reflection, and its in-place form."""
 
     def reflected(self: "Tensor", other: Any) -> "Tensor":
-        return apply(name, other, self) if isinstance(other, OPERAND_TYPES) else NotImplemented  # type: ignore[no-any-return]
+        return apply(name, other, self) if isinstance(other, OPERAND_TYPES) else NotImplemented
 
     def in_place(self: "Tensor", other: Any) -> "Tensor":
         if isinstance(other, structured.SelectedRows) and name in ("add", "subtract"):
             return (other if name == "add" else -other).add_into(self)
-        return writes.update(self, name, other) if isinstance(other, OPERAND_TYPES) else NotImplemented  # type: ignore[no-any-return]
+        return writes.update(self, name, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
 
     return _operator(name), reflected, in_place
 
@@ -109,7 +109,9 @@ class Tensor(NumpyMethods):
         """Wait for the value, and download it into a new array."""
         return transfer.download((self._value,))[0]
 
-    def item(self) -> Any:
+    def item(self, *index: int) -> Any:
+        if index:
+            return (self.reshape(-1) if len(index) == 1 else self)[index].item()
         if self.size not in (1, None):
             raise InvalidArgumentError(f"only a tensor of one element is a number, and the shape is {self.shape}")
         return self.numpy().item()

@@ -63,7 +63,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         sock = socket.create_server(address[:2], family=family, backlog=MAX_CONNECTIONS)
     except (OSError, UnicodeError) as error:
-        reason = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        reason = os.strerror(error.errno or 0) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
         raise UnavailableError(f"cannot listen on {host}:{port}: {reason}") from None
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
     return sock
@@ -96,8 +96,16 @@ def _load_programs(engine: Engine, pairs: list[str]) -> None:
         engine.everyone.programs[name] = Served(engine, engine.everyone, data, path)
 
 
+def _follow_capacity(engine: Engine) -> None:
+    for place, backend in engine.planner.backends.items():
+        if backend.can_grow:
+            engine.pools[place].resize(backend.capacity())
+            for user in [engine.everyone, *list(engine.users.values())]:
+                user.accounts[place].set_limit(user.accounts[place].quota)
+
+
 def _exit_with_parent(engine: Engine) -> None:
-    sys.stdin.buffer.raw.read()  # type: ignore[attr-defined]
+    sys.stdin.buffer.raw.read()  # type: ignore[union-attr]
     engine.close()
     os._exit(0)
 
@@ -107,8 +115,10 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
     sock = _listen(settings.host, settings.port)
     _allow_many_sockets()
     _limit_blas_threads()
-    backends, gpu_problem = open_backends(settings.places)
+    backends, gpu_problem = open_backends(settings.places, settings.dask, settings.dask_chunk)
     engine = Engine(backends, gpu_problem, settings.memory_limit, settings.lease, settings.optimise)
+    if settings.memory_limit is None:
+        engine.chores.append(lambda: _follow_capacity(engine))
     try:
         _load_programs(engine, settings.program)
         authenticate = single_token(engine, settings.token.get_secret_value()) if settings.token else None

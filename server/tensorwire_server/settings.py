@@ -8,7 +8,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tensorwire_shared.addresses import DEFAULT_PORT, check_token, is_loopback
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.limits import parse_size
+from tensorwire_shared.limits import KIB, MIB, parse_size
 
 
 def _split(value: Any) -> Any:
@@ -33,6 +33,8 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     program: Names = []
+    dask: str | None = None
+    dask_chunk: Annotated[int, BeforeValidator(parse_size)] = Field(32 * MIB, ge=KIB)
     log_format: Literal["text", "json"] = "text"
     optimise: bool = True
 

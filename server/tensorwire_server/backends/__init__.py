@@ -6,10 +6,13 @@ from tensorwire_server.backends.base import Backend
 from tensorwire_server.backends.cpu import CpuBackend
 from tensorwire_server.backends.gpu import GpuBackend, count_gpus
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
+from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import CPU, Place
 
 
-def open_backends(names: Sequence[str]) -> tuple[dict[Place, Backend], str | None]:
+def open_backends(
+    names: Sequence[str], dask: str | None = None, chunk_bytes: int = 32 * MIB
+) -> tuple[dict[Place, Backend], str | None]:
     """The back ends for `--places`, and the reason why a GPU is not among them, if none is."""
     problem = "it was not listed in --places"
     if [name.lower() for name in names] == ["auto"]:
@@ -18,7 +21,7 @@ def open_backends(names: Sequence[str]) -> tuple[dict[Place, Backend], str | Non
         except UnavailableError as error:
             count, problem = 0, str(error)
         names = [*(f"gpu:{n}" for n in range(count)), CPU]
-    places = list(dict.fromkeys(map(Place, names)))
+    places = list(dict.fromkeys(map(Place, [*names, *["cluster"] * bool(dask)])))
     if not places:
         raise InvalidArgumentError("--places is empty; write auto, or a list such as gpu:0,cpu")
     backends: dict[Place, Backend] = {}
@@ -28,5 +31,15 @@ def open_backends(names: Sequence[str]) -> tuple[dict[Place, Backend], str | Non
         elif place.kind == "gpu":
             backends[place] = GpuBackend(place)
         else:
-            raise InvalidArgumentError("the place cluster needs --dask")
+            backends[place] = _open_cluster(place, dask, chunk_bytes)
     return backends, None if any(place.kind == "gpu" for place in places) else problem
+
+
+def _open_cluster(place: Place, address: str | None, chunk_bytes: int) -> Backend:
+    if not address:
+        raise InvalidArgumentError("the place cluster needs --dask")
+    try:
+        from tensorwire_server.backends.cluster.backend import ClusterBackend
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"--dask needs Tensorwire's cluster extra, and {error.name} is missing") from None
+    return ClusterBackend(place, address.strip(), chunk_bytes)

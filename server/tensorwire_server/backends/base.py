@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -15,6 +16,9 @@ from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
 
 Array: TypeAlias = Any  # a NumPy, CuPy or Dask array
+
+# A back end that waits for other processes calls this now and then. It raises once the running op is cancelled.
+check_cancelled: ContextVar[Callable[[], None]] = ContextVar("check_cancelled", default=lambda: None)
 
 
 @dataclass(eq=False, slots=True)
@@ -67,6 +71,7 @@ class Backend:
     xp: Any  # the array namespace
     special: Any  # its counterpart of scipy.special
     overrides: ClassVar[Mapping[str, Any]] = {}  # kernels that replace the shared ones
+    can_grow = False
     has_views = True  # results can share storage, and storage can be overwritten
     quick_bytes = -1  # a kernel whose operands and results are this small is over in microseconds
     drives_copies = False  # whether `copy` is called on this back end when it is the target
@@ -79,11 +84,15 @@ class Backend:
         raise NotImplementedError
 
     def capacity(self) -> int:
-        """The default memory limit."""
+        """The default memory limit. It is asked for now and then, and the limit follows if `can_grow`."""
         raise NotImplementedError
 
     def supports(self, name: str) -> bool:
         return True
+
+    def own_kernel(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel | None:
+        """A kernel that is not made from a definition. This may also refuse a form of a supported op."""
+        return None
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of arrays so that any thread can call it, and its results can be stored."""

@@ -112,7 +112,8 @@ def operand_dtypes(kernel: Kernel) -> list[DType] | None:
 
 
 def generate(group: Group) -> Source:
-    specs, lines = group.specs, []
+    specs = group.specs
+    lines: list[str] = []
     numbers: dict[tuple[int, DType], str] = {}
 
     def define(dtype: DType, expression: str) -> str:

@@ -24,7 +24,7 @@ _DEFAULT = Definition(_by_name)
 def definition_for(backend: Backend, name: str, out: Spec) -> Definition:
     for table in backend.overrides, KERNELS:
         if name in table and out.kind in table[name].kinds:
-            return table[name]  # type: ignore[no-any-return]
+            return table[name]
     return _DEFAULT
 
 

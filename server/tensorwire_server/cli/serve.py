@@ -25,6 +25,8 @@ def serve(
     program: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE", help="Serve a saved program to everyone. Repeatable.")
     ] = None,
+    dask: str | None = _flag("ADDRESS", "A Dask scheduler, for the place cluster; or local, to start workers here."),
+    dask_chunk: str | None = _flag("SIZE", "The size of a float64 chunk on the cluster. Default: 32MiB."),
     log_format: str | None = _flag("text|json", "Default: text."),
     optimise: bool | None = typer.Option(None, help="Fuse kernels and reuse buffers. Default: on.", show_default=False),
     with_parent: bool = typer.Option(False, hidden=True),

@@ -20,7 +20,7 @@ class Chain:
         self._interpreter, self._kind = interpreter, kind
         self._members: list[Node] = []
         self._released: set[int] = set()
-        self._made: dict[int, Spec] = {}
+        self._made: dict[Hashable, Spec] = {}
         self._given: dict[Hashable, Cell] = {}
         self.end = start
         for position in range(start, len(instructions)):
@@ -39,8 +39,10 @@ class Chain:
             return False
         try:
             names = tuple(x if type(x) is int else (position, n) for n, x in enumerate(op.operands))
-            given = {name: interpreter.operand(x) for name, x in zip(names, op.operands) if name not in self._made}
-            plan = interpreter.plan(op.call, tuple([given[n].spec if n in given else self._made[n] for n in names]))  # type: ignore[index]
+            given: dict[Hashable, Cell] = {
+                name: interpreter.operand(x) for name, x in zip(names, op.operands) if name not in self._made
+            }
+            plan = interpreter.plan(op.call, tuple([given[n].spec if n in given else self._made[n] for n in names]))
             if len(plan.outputs) != len(op.outputs) or not self._released.isdisjoint(names):
                 return False
             if plan.group == self._kind:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.base import Backend
+from tensorwire_server.backends.base import Backend, check_cancelled
 from tensorwire_server.engine.memory import Account, Arriving, Cell, Shared, Stored
 from tensorwire_server.engine.plans import Plan
 from tensorwire_server.engine.turns import OPS_PER_TURN
@@ -56,8 +56,10 @@ class Executor:
         """`spare` holds the positions of the operands that nobody will read again."""
         if plan.control is not None:
             return plan.control(self, cells)  # type: ignore[no-any-return]
+        watching = None
         if not plan.brief:
             self.give_up_turn()
+            watching = check_cancelled.set(self.check_cancelled)
         self.ops += plan.ops
         try:
             if self.events is None or len(self.events) >= MAX_PROFILE_EVENTS:
@@ -68,6 +70,9 @@ class Executor:
             return results
         except Exception as error:
             raise self.translate(error, getattr(error, "op_name", plan.name)) from None
+        finally:
+            if watching is not None:
+                check_cancelled.reset(watching)
 
     def _execute(self, plan: Plan, cells: list[Cell], spare: frozenset[int]) -> list[Cell]:
         arrays, outputs = [cell.data for cell in cells], plan.outputs

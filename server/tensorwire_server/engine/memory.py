@@ -29,20 +29,25 @@ class Pool:
     def used(self) -> int:
         return self.limit - self.free
 
+    def resize(self, limit: int) -> None:
+        change = limit - self.limit
+        self.limit += change
+        self.free += change
+
 
 class Account(Pool):
     """One user's share of a pool."""
 
-    __slots__ = ("pool",)
+    __slots__ = ("pool", "quota")
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool.place, pool.limit)
         self.pool = pool
+        self.quota: int | None = None
 
     def set_limit(self, limit: int | None) -> None:
-        change = min(self.pool.limit, self.pool.limit if limit is None else limit) - self.limit
-        self.limit += change
-        self.free += change
+        self.quota = limit
+        self.resize(min(self.pool.limit, self.pool.limit if limit is None else limit))
 
     def charge(self, nbytes: int) -> None:
         self.free -= nbytes
@@ -104,7 +109,7 @@ class Arriving(Stored):
         future.add_done_callback(lambda _: held.clear())
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         return self.future.result()
 
 

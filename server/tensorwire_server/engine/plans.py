@@ -58,7 +58,7 @@ class Planner:
             return self._transfer(self.backend(inputs[0].place), backend, out, call.attrs["blocking"])
         if not backend.supports(call.name):
             raise UnsupportedError(f'{call.name} does not run on {out.place}; move its inputs with copy_to("cpu")')
-        kernel = lower(backend, call, inputs, outputs)
+        kernel = backend.own_kernel(call, inputs, outputs) or lower(backend, call, inputs, outputs)
         plan = Plan(
             call.name, outputs, backend, kernel, backend.launch(kernel.fn), workspace=kernel.workspace, view=kernel.view
         )

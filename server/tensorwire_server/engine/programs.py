@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tensorwire_server.engine.executor import Executor
 from tensorwire_server.engine.fusion import Node
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
@@ -75,9 +77,10 @@ def _is_true(executor: Executor, cell: Cell) -> bool:
     if cell.spec.weak:
         return bool(cell.data)
     backend = executor.engine.planner.backend(cell.spec.place)
-    if backend.quick_bytes < 0:
-        executor.give_up_turn()  # reading it waits for the device
-    return bool(cell.data)
+    if backend.quick_bytes >= 0:
+        return bool(cell.data)
+    executor.give_up_turn()  # reading it waits for the device
+    return bool(np.frombuffer(backend.to_bytes(cell.data, cell.spec), cell.spec.dtype))
 
 
 def control_flow(
@@ -116,7 +119,7 @@ class Defined:
         self._lock = threading.Lock()  # a named program serves many requests at once
 
     def run(self, executor: Executor, packed: bytes, inputs: list[Cell]) -> list[Cell]:
-        key = (packed, *[cell.spec for cell in inputs])
+        key: tuple[Any, ...] = (packed, *[cell.spec for cell in inputs])
         executable = self._bindings.get(key)
         if executable is None:
             executor.give_up_turn()

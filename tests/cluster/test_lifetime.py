@@ -1,0 +1,139 @@
+"""What the cluster holds, and what happens when its ops fail or its processes stop."""
+
+import _thread
+import subprocess
+import threading
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from dask_processes import CHUNK, dask_cluster, eventually
+
+import tensorwire as tw
+from servers import COMMAND, clean_environment, serve
+from tensorwire_shared.errors import UnavailableError
+
+DATA = np.arange(4.0 * CHUNK)
+
+
+def test_the_workers_hold_a_tensor_until_it_is_dropped(cluster):
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
+    uploaded = tw.asarray(DATA)
+    computed = tw.exp(-uploaded)[::2]
+    tw.synchronize()
+    assert min(cluster.ask("[w.nbytes for w in s.workers.values()]")) >= DATA.nbytes // 2
+    del uploaded, computed
+    eventually(lambda: cluster.ask("len(s.tasks), sum(w.nbytes for w in s.workers.values())") == (0, 0))
+
+
+def test_graphs_stay_bounded_in_a_long_loop(cluster):
+    x, most = tw.asarray(DATA[: 2 * CHUNK]), 0
+    for step in range(150):
+        x += 1
+        tw.synchronize()
+        most = max(most, cluster.ask("len(s.tasks)")) if step % 10 == 9 else most
+    assert most < 2 * 70
+    np.testing.assert_array_equal(x.numpy(), DATA[: 2 * CHUNK] + 150)
+    del x
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
+
+
+def test_a_failure_is_deferred_names_its_line_and_keeps_the_old_value(cluster):
+    x, powers = tw.arange(4 * CHUNK), tw.arange(4 * CHUNK) % 3 - 1
+    x **= powers
+    independent = x[:3] + 1
+    with pytest.raises(ValueError, match=r"pow: integers cannot be raised .*test_lifetime\.py"):
+        tw.synchronize()
+    assert independent.tolist() == [1, 2, 3]
+    np.testing.assert_array_equal(x.numpy(), DATA)
+
+
+def test_memory_is_checked_before_the_workers_see_anything(cluster):
+    info = httpx.get(f"{cluster.server.url}/v1/info").json()
+    assert {entry["place"]: entry["memory_limit"] for entry in info["places"]}["cluster"] == 4 << 30
+    with pytest.raises(tw.OutOfMemoryError, match="out of memory on cluster"):
+        tw.sum(tw.zeros(10**13)).item()
+    assert tw.sum(tw.ones(1000)).item() == 1000
+
+
+def test_ctrl_c_cancels_an_op_that_waits_for_the_workers(cluster):
+    x = tw.asarray(DATA)
+    tw.synchronize()
+    for worker in cluster.workers:
+        psutil.Process(worker.pid).suspend()
+    try:
+        threading.Timer(0.5, _thread.interrupt_main).start()
+        with pytest.raises(KeyboardInterrupt):
+            tw.sum(x * 2).item()
+        assert (tw.ones(2, device="cpu") + 1).tolist() == [2, 2]
+    finally:
+        for worker in cluster.workers:
+            psutil.Process(worker.pid).resume()
+    assert tw.sum(x).item() == DATA.sum()
+
+
+def test_a_killed_worker_and_then_a_killed_scheduler():
+    with dask_cluster() as cluster, tw.connect(cluster.server.url):
+        computed, uploaded, large = tw.arange(4.0 * CHUNK) * 2, tw.asarray(DATA), tw.asarray(np.ones(9000))
+        here = tw.asarray(DATA, device="cpu")
+        tw.synchronize()
+        cluster.workers[0].kill()
+        np.testing.assert_array_equal((computed + 1).numpy(), DATA * 2 + 1)
+        for read in lambda: tw.sum(uploaded).item(), uploaded.numpy, large.numpy, lambda: large.copy_to("cpu"):
+            with pytest.raises(UnavailableError, match="lost a tensor that it cannot compute again"):
+                read()
+        np.testing.assert_array_equal((here.copy_to("cluster") + computed).numpy(), DATA * 3)
+
+        cluster.scheduler.kill()
+        with pytest.raises(UnavailableError, match="cannot be reached|lost a tensor"):
+            tw.sum(computed).item()
+        with pytest.raises(UnavailableError, match=f"{cluster.address} cannot be reached"):
+            tw.ones(3).numpy()
+        assert tw.sum(here).item() == DATA.sum()
+        assert httpx.get(f"{cluster.server.url}/readyz").status_code == 200
+
+        cluster.start_scheduler(port=cluster.address.rpartition(":")[2])
+        cluster.start_worker()
+        eventually(lambda: "usable again" in cluster.server.log() and cluster.ask("len(s.workers)"), 60)
+        assert tw.sum(here.copy_to("cluster")).item() == DATA.sum()
+        with pytest.raises(UnavailableError, match="lost a tensor"):
+            tw.sum(computed).item()
+
+        for worker in cluster.workers:
+            worker.kill()
+        with pytest.raises(UnavailableError, match="has no workers"):
+            tw.ones(3).numpy()
+
+
+def test_local_workers_listen_on_loopback_and_end_with_the_server():
+    with serve("--dask", "local") as server, tw.connect(server.url) as session:
+        assert session.places == ["cpu", "cluster"]
+        assert tw.mean(tw.asarray(DATA, device="cluster")).item() == DATA.mean()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        sockets = [c for child in children for c in child.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert {c.laddr.ip for c in sockets} == {"127.0.0.1"}
+
+    def alive(child):
+        try:
+            return child.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    eventually(lambda: not any(map(alive, children)), 60)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--places", "cluster"], "the place cluster needs --dask"),
+        (["--dask", "nonsense://127.0.0.1:1"], "cannot use the Dask scheduler at nonsense://127.0.0.1:1"),
+    ],
+)
+def test_a_cluster_that_cannot_be_used_is_one_clear_line(flags, message):
+    run = subprocess.run(
+        [*COMMAND, "serve", "--port", "0", *flags], capture_output=True, text=True, env=clean_environment()
+    )
+    assert run.returncode != 0
+    assert message in run.stderr
+    assert len(run.stderr.splitlines()) == 1
