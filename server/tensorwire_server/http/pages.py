@@ -1,4 +1,4 @@
-"""The pages for a browser. They hold no data, and refer to everything by a relative URL, so a proxy may add a prefix."""
+"""The pages for a browser. They hold no data, and use only relative URLs, so a proxy may add a prefix."""
 
 from importlib.resources import files
 from pathlib import Path
