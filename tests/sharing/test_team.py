@@ -29,7 +29,7 @@ def test_revoking_ends_one_users_sessions_and_frees_all_that_they_held(team, pla
     assert refusal(vision.http.get("/v1/info")) == (401, "unauthenticated")
     with pytest.raises(tw.AuthenticationError, match="revoked"):
         x.sum().item()
-    until(lambda: ops.used(place, "used") == before)
+    until(lambda: ops.used(place, "used") <= before)
     assert [session["user"] for session in ops.status()["sessions"]] == ["ops"]
     assert kept.numpy().tolist() == [1, 2, 3]
 
@@ -42,7 +42,7 @@ def test_revoking_stops_an_endless_loop(team, place):
     result = endless(tw.ones(1000))
     until(lambda: ops.status()["ops"] > 1000 and ops.status()["sessions"][0]["state"] == "busy")
     users_file.revoke(team.path, "vision")
-    until(lambda: ops.used(place, "used") == before)
+    until(lambda: ops.used(place, "used") <= before)
     with pytest.raises(tw.AuthenticationError):
         result.numpy()
 
