@@ -114,13 +114,13 @@ def spec_from_wire(wire: Any, symbolic: bool = False) -> Spec:
     if not isinstance(wire, tuple | list) or len(wire) != 4 or not isinstance(wire[1], tuple | list):
         raise ProtocolError(f"a spec is [dtype, shape, place, layout], not {brief(wire)}")
     name, shape, place, layout = wire
-    if not isinstance(layout, str | None):
-        raise InvalidArgumentError(f"{brief(layout)} is not a layout; write NCHW or NHWC")
     dtype = dtypes.as_dtype(name if isinstance(name, str) else None)
     if not all(type(n) is int or (symbolic and n is None) for n in shape):
         raise InvalidArgumentError(f"a shape is a list of integers, not {brief(shape)}")
     if symbolic and layout is None and dtypes.KIND[dtype] in WEAK_BY_KIND:
         return WEAK_BY_KIND[dtypes.KIND[dtype]]
+    if not isinstance(layout, str):
+        raise InvalidArgumentError(f"{brief(layout)} is not a layout; write NCHW or NHWC")
     return spec_of(tuple(shape), dtype, None if symbolic and place is None else Place(place), Layout(layout))
 
 
