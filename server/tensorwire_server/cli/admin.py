@@ -80,9 +80,8 @@ def status(
     if as_json:
         print(json.dumps(state, indent=2))
         return
-    print(
-        f"Tensorwire {state['version']} at {parse_address(url).url}, as {state['user']!r}{' (admin)' * state['admin']}\n"
-    )
+    viewer = repr(state["user"]) + " (admin)" * state["admin"]
+    print(f"Tensorwire {state['version']} at {parse_address(url).url}, as {viewer}\n")
     sizes = ("used", "limit", "your_used", "your_limit")
     print_table(
         "PLACE USED LIMIT YOURS YOUR_LIMIT DEVICE",
