@@ -45,12 +45,6 @@ def _working(grad: Any, param: Tensor) -> Any:
     return grad.astype(dtypes.working(param.dtype), copy=False)
 
 
-def _row_totals(grad: SelectedRows) -> Tensor:
-    """For each entry, the sum of all the entries of its row. Unlike `merge`, this does not wait."""
-    slots = tw.searchsorted(tw.sort(grad.rows), grad.rows)
-    return tw.scatter_add(tw.zeros_like(grad.value), slots, grad.value)[slots]
-
-
 class Optimizer:
     """Updates `params` in place: a tensor, or nested lists, tuples and dicts of them."""
 
@@ -174,10 +168,7 @@ class SGD(Optimizer):
             state["velocity"] *= self._momentum
             state["velocity"] += grad
             grad = grad + self._momentum * state["velocity"] if self._nesterov else state["velocity"]
-        if isinstance(grad, SelectedRows) and param.dtype in dtypes.HALVES:
-            param[grad.rows] -= lr * _row_totals(grad)  # adding into the table would widen all of it
-        else:
-            param -= lr * grad
+        param -= lr * grad
 
 
 class AdamW(Optimizer):
@@ -210,7 +201,7 @@ class AdamW(Optimizer):
         step, whole = tw.increment(state["step"]), (param, state["mean"], state["square"])
         if self._lazy and isinstance(grad, SelectedRows):
             parts = [x[grad.rows] for x in whole]
-            self._move(_row_totals(grad), step, lr, *parts)
+            self._move(grad.row_totals(), step, lr, *parts)
             for x, part in zip(whole, parts):
                 x[grad.rows] = part  # a repeated row is given the same value each time
         else:

@@ -11,6 +11,7 @@ from tensorwire import writes
 from tensorwire.dispatch import apply
 from tensorwire.functions.creation import to_tensor
 from tensorwire.tensor import Tensor
+from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import OPERAND
 from tensorwire_shared.dtypes import DType, uint64
 from tensorwire_shared.errors import InvalidArgumentError
@@ -122,7 +123,16 @@ class SelectedRows:
 
     def add_into(self, target: Tensor) -> Tensor:
         """`target += self`, in time proportional to the rows."""
-        return writes.update(target, "scatter_add", self._matching(target).value, self._keys(), index=(OPERAND,))
+        value, keys = to_tensor(self._matching(target).value), self._keys()
+        if target.dtype in dtypes.HALVES:  # scatter_add would widen the whole table
+            target[keys] += self.with_value(value.astype(dtypes.working(value.dtype), copy=False)).row_totals()
+            return target
+        return writes.update(target, "scatter_add", value, keys, index=(OPERAND,))
+
+    def row_totals(self) -> Tensor:
+        """For each entry, the sum of all the entries of its row. Unlike `merge`, this does not wait."""
+        slots = tw.searchsorted(tw.sort(self.rows), self.rows)
+        return tw.scatter_add(tw.zeros_like(self.value), slots, self.value)[slots]
 
     def _keys(self) -> Tensor:
         """Unsigned, so that a negative row is out of range instead of counting from the end."""

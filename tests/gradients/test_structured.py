@@ -114,10 +114,11 @@ def small_server(place):
         yield running
 
 
-@pytest.mark.parametrize("how", ["plain", "hook", "tensor rate", "optimiser"])
+@pytest.mark.parametrize("how", ["plain", "hook", "tensor rate", "optimiser", "jit", "float16"])
 def test_a_sparse_update_needs_no_second_table(small_server, how):
     with tw.connect(small_server.url):
-        weight = table((1 << 17, 8))  # 8 MiB
+        weight = tw.ones((1 << 19, 8), dtype=how) if how == "float16" else tw.ones((1 << 17, 8))  # 8 MiB
+        weight.stop_gradient = False
         with pytest.raises(tw.OutOfMemoryError):
             (weight.detach() + 1)[0].numpy()
         rate = tw.asarray(0.25) if how == "tensor rate" else 0.25
@@ -133,6 +134,7 @@ def test_a_sparse_update_needs_no_second_table(small_server, how):
                     weight -= rate * weight.grad
             weight.clear_grad()
 
+        step = tw.jit(step) if how == "jit" else step
         for _ in range(2):
             step(weight)
         assert weight.detach()[4:10, 0].tolist() == [1, 0, 1, 1, 1, 0.5]

@@ -13,6 +13,7 @@ from tensorwire.scope import entering, grad_enabled, scope, setting
 from tensorwire.session import Session
 from tensorwire.static.region import Capture, ProxyLeaf, Region
 from tensorwire.static.traced import Traced
+from tensorwire.structured import SelectedRows
 from tensorwire.tensor import Tensor
 from tensorwire.views import root_of, view_of
 from tensorwire_shared.attributes import ELLIPSIS
@@ -92,7 +93,7 @@ class Compiled:
                 outputs.append(own(strong(leaf)))
             elif not isinstance(leaf, (Tensor, *_PLAIN)) and not any(leaf is given for given in standing):
                 raise InvalidTypeError(
-                    f"a jit function may return tensors, plain values and containers of them, not a {type(leaf).__name__}"
+                    f"a jit function returns tensors, plain values and containers of them, not a {type(leaf).__name__}"
                 )
             self._results.append(known[id(leaf)] if isinstance(leaf, Tensor) else ("constant", leaf))
         return outputs
@@ -129,7 +130,7 @@ class Compiled:
         if not self._written and not self._set_grads:
             return True
         roots = [id(root_of(x)) for x in sources]
-        changed = [entry[0] for entry in (*self._written, *self._set_grads)]
+        changed = [n for n, _ in self._written] + [n for n, _, _ in self._set_grads]
         return len(set(roots)) == len(roots) or all(roots.count(roots[n]) == 1 for n in changed)
 
     def __call__(self, arguments: Any, leaves: Sequence[Any], sources: list[Tensor]) -> Any:
@@ -164,6 +165,8 @@ def _refill(old: Any, new: Any) -> Any:
         old.update(merged)
     elif hasattr(old, "insert") and hasattr(new, "insert"):
         old[:] = [_refill(old[n] if n < len(old) else None, item) for n, item in enumerate(new)]
+    elif isinstance(old, SelectedRows) and isinstance(new, SelectedRows):
+        vars(old).update(vars(new))
     elif isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
         return old if all([_refill(x, y) is x for x, y in zip(old, new)]) else new  # noqa: C419
     else:

@@ -16,6 +16,7 @@ from tensorwire_server.engine.executor import Executor, Failure
 from tensorwire_server.engine.instructions import parse_op, releases_after
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
 from tensorwire_server.engine.plans import Plan
+from tensorwire_server.engine.programs import run_program
 from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call
@@ -112,7 +113,9 @@ class Interpreter:
             self.check_room()
             operands = [self.operand(operand) for operand in op.operands]
             if operands and operands[0].spec is NOT_A_TENSOR:
-                results = controls.run_program(self, op.call, operands)
+                gone = releases_after(instructions, position).intersection(op.replaces) if op.replaces else ()
+                replaced = [n for n, operand in enumerate(op.operands[1:]) if type(operand) is int and operand in gone]
+                results = run_program(executor, op.call, operands, replaced)
             else:
                 plan = self.plan(op.call, tuple([cell.spec for cell in operands]))
                 if plan.group is not None and not plan.quick and position >= self._unfused_until:

@@ -1,12 +1,14 @@
 """Programs on the server: bound once for each place and set of input specs, then run on the one executor."""
 
+import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorwire_server.engine.exchanges import Exchange, exchange_for
 from tensorwire_server.engine.executor import Executor
 from tensorwire_server.engine.fusion import Node
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
@@ -16,7 +18,7 @@ from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound, bind_run
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.calls import Call
-from tensorwire_shared.errors import LimitError, ProtocolError
+from tensorwire_shared.errors import LimitError, NotFoundError, ProtocolError
 from tensorwire_shared.limits import MAX_PROGRAM_BYTES, format_size
 from tensorwire_shared.ops.control import bind_cond, bind_while
 from tensorwire_shared.places import CPU
@@ -34,24 +36,40 @@ class _Step:
     spare: frozenset[int]  # positions of the inputs that are read here for the last time
     dead: tuple[Hashable, ...]  # variables to free afterwards
     weight: int
+    exchange: Exchange | None  # the step as a write to an input that can be undone
 
 
 class Executable:
     def __init__(self, planner: Planner, bound: Bound) -> None:
         nodes, self._constants, self._results = schedule(planner, bound)
         self._params = bound.params
-        self._steps = _with_lifetimes(nodes, self._results)
+        self._steps = _with_lifetimes(nodes, self._params, self._results)
 
-    def run(self, executor: Executor, inputs: list[Cell]) -> list[Cell]:
-        """Takes over `inputs`, and may overwrite them: pass a share of what must last."""
+    def run(self, executor: Executor, inputs: list[Cell], lent: Collection[Cell] = ()) -> list[Cell]:
+        """Takes over `inputs`, and may overwrite them: pass a share of what must last.
+
+        The storage of a share in `lent` has to last only if the run fails.
+        """
         values: dict[Hashable, Cell] = dict(zip(self._params, inputs))
         values.update(self._constants)
         inputs.clear()
-        for step in self._steps:
-            executor.pace(step.weight)
-            values.update(zip(step.outputs, executor.execute(step.plan, [values[n] for n in step.inputs], step.spare)))
-            for variable in step.dead:
-                del values[variable]
+        journal: list[tuple[Exchange, list[Cell]]] = []
+        try:
+            for step in self._steps:
+                executor.pace(step.weight)
+                if step.exchange and _is_only_holder(values[step.inputs[0]], lent):
+                    journal.append(_exchanged(executor, step.exchange, [values[n] for n in step.inputs]))
+                    values[step.outputs[0]] = values[step.inputs[0]]
+                else:
+                    values.update(
+                        zip(step.outputs, executor.execute(step.plan, [values[n] for n in step.inputs], step.spare))
+                    )
+                for variable in step.dead:
+                    del values[variable]
+        except BaseException:
+            for exchange, cells in reversed(journal):
+                exchange.undo(*[cell.data for cell in cells])
+            raise
         results, seen = [], set()
         for variable in self._results:
             results.append(values[variable].share() if variable in seen else values[variable])
@@ -59,12 +77,36 @@ class Executable:
         return results
 
 
-def _with_lifetimes(nodes: Sequence[Node], results: Sequence[Hashable]) -> list[_Step]:
-    live, steps = set(results), []
+def _is_only_holder(cell: Cell, lent: Collection[Cell]) -> bool:
+    return isinstance(cell, Shared) and cell in lent and cell.base.shares == 1 and cell.data.flags.c_contiguous
+
+
+def _exchanged(executor: Executor, exchange: Exchange, cells: list[Cell]) -> tuple[Exchange, list[Cell]]:
+    """The positions are shared, so that no later step overwrites them."""
+    return exchange, [cells[0], *executor.execute(exchange.plan, cells), *_shares(cells[2:])]
+
+
+def _with_lifetimes(nodes: Sequence[Node], params: Sequence[Hashable], results: Sequence[Hashable]) -> list[_Step]:
+    given = set(params)  # the inputs, and what partial writes make of them
+    for node in nodes:
+        if node.plan.kernel and node.plan.kernel.mutate and node.inputs[0] in given:
+            given.update(node.outputs)
+    live, steps, exchange = set(results), [], functools.cache(exchange_for)
     for node in reversed(nodes):
         dead = {*node.inputs, *node.outputs} - live
         spare = frozenset(position for position, variable in enumerate(node.inputs) if variable in dead)
-        steps.append(_Step(node.plan, node.inputs, node.outputs, spare, tuple(dead), node.weight))
+        writes = 0 in spare and node.inputs[0] in given and node.inputs.count(node.inputs[0]) == 1
+        steps.append(
+            _Step(
+                node.plan,
+                node.inputs,
+                node.outputs,
+                spare,
+                tuple(dead),
+                node.weight,
+                exchange(node.plan) if writes else None,
+            )
+        )
         live.update(node.inputs)
     return steps[::-1]
 
@@ -118,7 +160,8 @@ class Defined:
         self._bindings: dict[tuple[Any, ...], Executable] = {}
         self._lock = threading.Lock()  # a named program serves many requests at once
 
-    def run(self, executor: Executor, packed: bytes, inputs: list[Cell]) -> list[Cell]:
+    def run(self, executor: Executor, packed: bytes, inputs: list[Cell], replaced: Collection[int] = ()) -> list[Cell]:
+        """`replaced` holds the positions of the inputs that nobody will read again unless the run fails."""
         key: tuple[Any, ...] = (packed, *[cell.spec for cell in inputs])
         executable = self._bindings.get(key)
         if executable is None:
@@ -131,7 +174,9 @@ class Defined:
                 if len(self._bindings) >= _MAX_BINDINGS:
                     del self._bindings[next(iter(self._bindings))]
                 self._bindings[key] = executable
-        return executable.run(executor, _shares(inputs))
+        shares = _shares(inputs)
+        lent = {shares[n]: inputs[n] for n in replaced if isinstance(inputs[n], Stored)}
+        return [lent.get(cell, cell) for cell in executable.run(executor, shares, lent)]
 
 
 def define(executor: Executor, packed: Any) -> Cell:
@@ -146,3 +191,10 @@ def define(executor: Executor, packed: Any) -> Cell:
     cell = Stored(None, NOT_A_TENSOR, executor.accounts[CPU], nbytes)
     cell.data = Defined(Block.from_wire(wire.unpack(packed)))
     return cell
+
+
+def run_program(executor: Executor, call: bytes, operands: list[Cell], replaced: Collection[int]) -> list[Cell]:
+    program, *inputs = operands
+    if not isinstance(program.data, Defined) or any(cell.spec is NOT_A_TENSOR for cell in inputs):
+        raise NotFoundError("run takes a program's id, and then tensors")
+    return program.data.run(executor, call, inputs, replaced)
