@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -61,7 +60,7 @@ def main() -> None:
         xp.cuda.Device(options.place.ordinal).use()
     for name in [name for name in JOBS if name in (options.only or JOBS)]:
         with serve(places=f"{options.place},cpu") as server, tw.connect(server.url):
-            device = httpx.get(f"{server.url}/v1/info", trust_env=False).json()["places"][0]["device"]
+            device = httpx.get(f"{server.url}/v1/info", trust_env=False).json()["places"][0]["description"]
             for row in JOBS[name](Setting(server, options.place, xp, headline)):
                 print(report.line(row), flush=True)
                 rows.append(row)
@@ -69,8 +68,7 @@ def main() -> None:
         add_peers(headline, list(filter(None, [sys.executable, options.peers_python])))
     if not options.only:
         processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
-        machine = f"{processor or platform.machine()}, {len(os.sched_getaffinity(0))} cores, Linux"
-        machine += f", Python {platform.python_version()}, {device.removesuffix(device[device.rfind(',') :]) if xp is np else device}."
+        machine = f"{processor or platform.machine()}, Linux, Python {platform.python_version()}, {device}."
         report.write(options.place.kind, machine, rows, headline)
 
 
