@@ -128,8 +128,8 @@ def test_a_user_sees_their_own_rows_and_an_admin_everyones(page, team):
             page.shows("#sessions", theirs.id)
             assert [row[0] for row in page.rows("sessions")] == [mine.id, theirs.id]
             assert [row[0] for row in page.rows("published")] == ["filters", "vocabulary"]
-            team.revoke_all()
-            page.shows("#refusal", "revoked")
+    team.revoke_all()
+    page.shows("#refusal", "revoked")
 
 
 def test_the_charts_follow_the_server(page, team):

@@ -49,7 +49,7 @@ def on_terminal(source):
 
 
 def test_a_slow_transfer_has_a_bar_that_moves_and_is_then_erased(server):
-    with Relay(server.port, rate=3 << 20) as relay:
+    with Relay(server.port, rate=2 << 20) as relay:
         written = on_terminal(script(relay.url, before=""))
     done = [float(mib) for mib in re.findall(r"download [^\r]*?([\d.]+)/4\.0 MiB", written)]
     assert done and done == sorted(done) and done[-1] <= 4
@@ -63,8 +63,8 @@ def test_a_file_has_one_bar_with_its_name_as_text(server, tmp_path):
     assert re.search(r"\[bold\]\?\]0;a\.npz .*/8\.0 MiB", written) and "\x1b]" not in written
 
 
-def test_a_quick_transfer_has_none(server):
-    assert on_terminal(script(server.url, before=AT_ONCE + "; tensorwire.progress.DELAY_SECONDS = 100")) == ""
+def test_a_transfer_that_ends_within_the_delay_has_none(server):
+    assert on_terminal(script(server.url, before=AT_ONCE.replace("= 0", "= 100"))) == ""
 
 
 def closed_file():
