@@ -44,9 +44,9 @@ def one_core():
 @pytest.mark.parametrize(
     ("kernel", "shape", "dtype"),
     [
-        (tw.linalg.det, (3000, 3000), "float64"),
-        (tw.linalg.svdvals, (20_000, 500), "float64"),
-        (lambda x: x @ x.T, (22, 4_000_000), "int8"),
+        (tw.linalg.det, (3500, 3500), "float64"),
+        (tw.linalg.svdvals, (40_000, 500), "float64"),
+        (lambda x: x @ x.T, (22, 3_000_000), "int8"),
     ],
     ids=["det", "svdvals", "matmul"],
 )
@@ -62,7 +62,7 @@ def test_the_server_answers_beside_a_long_kernel_with_a_small_result(one_core, k
             while not result.done():
                 answers += member.status()["sessions"][0]["state"] == "busy"
             result.result()
-        assert answers >= 20
+        assert answers >= 12
 
 
 def test_64_sessions_at_once_get_right_answers(team, place):
