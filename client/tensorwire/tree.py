@@ -103,39 +103,41 @@ def to_plain(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], An
     """A tree's tensors, and the rest as lists of plain values for JSON or msgpack. A number there counts a tensor."""
     leaves, structure = flatten(tree)
     tensors: list[Any] = []
-    remaining = iter(leaves)
+    return tensors, _encode(structure, iter(leaves), is_tensor, tensors)
 
-    def plain(value: Any) -> Any:
-        if not isinstance(value, str | int | float | None):
-            raise InvalidTypeError(f"only tensors, numbers, strings and None can be stored, not {brief(value)}")
-        return value
 
-    def encode(node: Structure) -> Any:
-        if node is not None:
-            name = next(name for name, kind in _KINDS.items() if issubclass(node[0], kind))
-            return [name, list(map(plain, node[1])) if name == "dict" else node[1], list(map(encode, node[2]))]
-        leaf = next(remaining)
-        if not is_tensor(leaf):
-            return ["value", plain(leaf)]
-        tensors.append(leaf)
-        return len(tensors) - 1
+def _plain(value: Any) -> Any:
+    if not isinstance(value, str | int | float | None):
+        raise InvalidTypeError(f"only tensors, numbers, strings and None can be stored, not {brief(value)}")
+    return value
 
-    return tensors, encode(structure)
+
+# Not a closure: one that calls itself is a cycle, which would keep its tensors on the server until a collection.
+def _encode(node: Structure, leaves: Iterator[Any], is_tensor: Callable[[Any], bool], tensors: list[Any]) -> Any:
+    if node is not None:
+        name = next(name for name, kind in _KINDS.items() if issubclass(node[0], kind))
+        extra = list(map(_plain, node[1])) if name == "dict" else node[1]
+        return [name, extra, [_encode(child, leaves, is_tensor, tensors) for child in node[2]]]
+    leaf = next(leaves)
+    if not is_tensor(leaf):
+        return ["value", _plain(leaf)]
+    tensors.append(leaf)
+    return len(tensors) - 1
 
 
 def from_plain(plain: Any, tensors: list[Any]) -> Any:
     leaves: list[Any] = []
+    return unflatten(_decode(plain, tensors, leaves, 0), leaves)
 
-    def decode(node: Any, depth: int) -> Structure:
-        match node:
-            case int() if 0 <= node < len(tensors):
-                leaves.append(tensors[node])
-            case ["value", value]:
-                leaves.append(value)
-            case [str(name), extra, [*children]] if name in _KINDS and depth <= MAX_TREE_DEPTH:
-                return _KINDS[name], extra, tuple(decode(child, depth + 1) for child in children)
-            case _:
-                raise InvalidArgumentError(f"{brief(node)} does not describe a container of tensors")
-        return None
 
-    return unflatten(decode(plain, 0), leaves)
+def _decode(node: Any, tensors: list[Any], leaves: list[Any], depth: int) -> Structure:
+    match node:
+        case int() if 0 <= node < len(tensors):
+            leaves.append(tensors[node])
+        case ["value", value]:
+            leaves.append(value)
+        case [str(name), extra, [*children]] if name in _KINDS and depth <= MAX_TREE_DEPTH:
+            return _KINDS[name], extra, tuple(_decode(child, tensors, leaves, depth + 1) for child in children)
+        case _:
+            raise InvalidArgumentError(f"{brief(node)} does not describe a container of tensors")
+    return None

@@ -80,6 +80,7 @@ def _allow_many_sockets() -> None:
 
 def _limit_blas_threads() -> None:
     """BLAS counts the machine's cores, of which a container may be allowed few."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(machine.cpu_count()))  # for SciPy's own, which loads later
     for library in ThreadpoolController().lib_controllers:
         library.set_num_threads(min(library.num_threads, machine.cpu_count()))
 

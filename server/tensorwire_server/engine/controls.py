@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensorwire_server.engine import published
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, bytes_by_place
-from tensorwire_server.engine.programs import Defined, define
+from tensorwire_server.engine.programs import define
 from tensorwire_shared import wire
-from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, ProtocolError, brief
+from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, brief
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import spec_from_wire
 
@@ -54,13 +54,6 @@ def _put(interpreter: "Interpreter", id: int, wire_spec: Any, data: Any) -> Cell
 
 def _define(interpreter: "Interpreter", id: int, block: Any) -> Cell:
     return define(interpreter.executor, block)
-
-
-def run_program(interpreter: "Interpreter", call: bytes, operands: list[Cell]) -> list[Cell]:
-    program, *inputs = operands
-    if not isinstance(program.data, Defined) or any(cell.spec is NOT_A_TENSOR for cell in inputs):
-        raise NotFoundError("run takes a program's id, and then tensors")
-    return program.data.run(interpreter.executor, call, inputs)
 
 
 def _get(interpreter: "Interpreter", ticket: int, id: Any) -> Any:

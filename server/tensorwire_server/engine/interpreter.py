@@ -191,4 +191,5 @@ class Interpreter:
         failure = self.failure(error, outputs[0] if outputs else None)
         if not isinstance(error, Inherited | CancelledError):
             self.outcome.failures.append(failure)
-        self.cells.update(zip(outputs, itertools.repeat(Cell(failure, NOT_A_TENSOR))))
+        if len(self.cells) < 2 * MAX_TENSORS:  # past that, the ids are left unknown
+            self.cells.update(zip(outputs, itertools.repeat(Cell(failure, NOT_A_TENSOR))))

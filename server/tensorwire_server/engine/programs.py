@@ -96,17 +96,8 @@ def _with_lifetimes(nodes: Sequence[Node], params: Sequence[Hashable], results: 
         dead = {*node.inputs, *node.outputs} - live
         spare = frozenset(position for position, variable in enumerate(node.inputs) if variable in dead)
         writes = 0 in spare and node.inputs[0] in given and node.inputs.count(node.inputs[0]) == 1
-        steps.append(
-            _Step(
-                node.plan,
-                node.inputs,
-                node.outputs,
-                spare,
-                tuple(dead),
-                node.weight,
-                exchange(node.plan) if writes else None,
-            )
-        )
+        in_place = exchange(node.plan) if writes else None
+        steps.append(_Step(node.plan, node.inputs, node.outputs, spare, tuple(dead), node.weight, in_place))
         live.update(node.inputs)
     return steps[::-1]
 

@@ -49,6 +49,9 @@ class UpgradingProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         in_head = self._head_bytes is not None
         super().data_received(data)
+        if self._head_timer is None and self.cycle is not None and self.cycle.response_complete:
+            # The rest of a request that was answered early, which has cancelled uvicorn's own timer.
+            self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
         if in_head and self._head_bytes is not None and self._head_timer is not None:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:

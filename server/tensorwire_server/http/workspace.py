@@ -31,9 +31,9 @@ from tensorwire_shared.errors import (
     brief,
     from_code,
 )
-from tensorwire_shared.limits import MAX_BODY_BYTES, MAX_JSON_ELEMENTS, format_size
+from tensorwire_shared.limits import MAX_BODY_BYTES, MAX_JSON_ELEMENTS, MIB, format_size
 from tensorwire_shared.ops.registry import find
-from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.places import CPU, Layout, Place
 from tensorwire_shared.specs import WEAK, Spec, spec_of, to_literal
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY, check_rows, check_selected_rows
 
@@ -73,7 +73,7 @@ class Workspace:
         self._ids = itertools.count()
         self._temporary: set[int] = set()
         self._lock = threading.Lock()
-        self._reply_size = 0
+        self._reply_size = self._reply_charged = 0
 
     @contextlib.contextmanager
     def request(self) -> Iterator[None]:
@@ -83,6 +83,8 @@ class Workspace:
             try:
                 yield
             finally:
+                self.session.user.accounts[CPU].charge(-self._reply_charged)
+                self._reply_charged = 0
                 temporary, self._temporary = self._temporary, set()
                 if not self.session.closed:
                     self.session.run(list(temporary))
@@ -253,3 +255,9 @@ class Workspace:
                 f"a reply may hold {MAX_JSON_ELEMENTS:,} elements in JSON and {format_size(MAX_BODY_BYTES)} in "
                 "msgpack; keep the result in a session, and download it with Accept: application/x-npy"
             )
+        # What it takes to build, past its first MiB: the data and its packed copy, or Python's numbers and their text.
+        more = max(0, self._reply_size * (2 if data == "bytes" else 64) - MIB) - self._reply_charged
+        if more > 0:
+            purpose = "a reply (Accept: application/x-npy needs none)"
+            self.session.executor.reserve(self.session.user.accounts[CPU], more, purpose)
+            self._reply_charged += more

@@ -26,6 +26,7 @@ def _filled(*, shape: Shape, dtype: DType, place: Place) -> Result:
     "full",
     "A tensor filled with one value.",
     {"shape": SHAPE, "fill_value": Param(AttrKind.SCALAR, variable=True), "dtype": OPTIONAL_DTYPE, "place": PLACE},
+    tensors=0,
     moves_data=True,
 )
 def _full(*, shape: Shape, fill_value: Scalar | Spec, dtype: DType | None, place: Place) -> Result:

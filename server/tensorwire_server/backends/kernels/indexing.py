@@ -40,6 +40,11 @@ def _template(index: Index, ndim: int) -> tuple[tuple[Any, ...], tuple[tuple[int
     return key, tuple((n, axis) for n, (entry, axis) in enumerate(pairs) if entry == OPERAND)
 
 
+def _cast_indices(first: int) -> Any:
+    """Workspace for the index operands, from the `first` on, as int64."""
+    return lambda k, attrs: sum(8 * s.size for s in k.inputs[first:] if s.dtype != dtypes.int64)
+
+
 def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[Any]) -> tuple[Any, ...]:
     template, slots = _template(index, len(shape))
     key = list(template)
@@ -48,7 +53,7 @@ def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[
     return tuple(key)
 
 
-@kernel("getitem", view=always)
+@kernel("getitem", view=always, extra=_cast_indices(1))
 def _getitem(k: Context, x: Array, *operands: Any, index: Index) -> Array:
     return x[key_of(k, x.shape, index, operands)]
 
@@ -72,7 +77,7 @@ def _value(k: Context, value: Any, dtype: dtypes.DType) -> Array:
     return k.cast(value.real if k.inputs[1].kind == "c" and dtypes.KIND[dtype] not in "bc" else value, dtype)
 
 
-@kernel("setitem", mutates=True)
+@kernel("setitem", mutates=True, extra=_cast_indices(2))
 def _setitem(k: Context, x: Array, value: Any, *operands: Any, index: Index, view: Block | None) -> Array:
     target = x if view is None else _view_of(k, x, view)
     key, value = key_of(k, target.shape, index, operands), _value(k, value, target.dtype)
@@ -81,7 +86,7 @@ def _setitem(k: Context, x: Array, value: Any, *operands: Any, index: Index, vie
     return x
 
 
-@kernel("scatter_add", mutates=True)
+@kernel("scatter_add", mutates=True, extra=_cast_indices(2))
 def _scatter_add(k: Context, x: Array, value: Any, *operands: Any, index: Index) -> Array:
     if k.inputs[0].dtype not in dtypes.HALVES and k.inputs[1].dtype in dtypes.HALVES:
         x = x.copy()  # a widened kernel is given its operand, not a copy of it
@@ -93,13 +98,15 @@ def _scatter_add(k: Context, x: Array, value: Any, *operands: Any, index: Index)
     return x
 
 
-@kernel("take")
+@kernel("take", extra=_cast_indices(1))
 def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
     indices = checked(k, indices, axis, x.shape[axis])
+    if k.out.size and k.backend.has_views and not x.flags.c_contiguous:  # take would copy all of it first
+        return x[(slice(None),) * (axis % x.ndim) + (indices,)]
     return x.take(indices, axis=axis) if k.out.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
 
 
-@kernel("take_along_axis")
+@kernel("take_along_axis", extra=lambda k, attrs: _cast_indices(1)(k, attrs) + 8 * sum(k.out.shape))
 def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
     key = [k.xp.arange(size).reshape((size,) + (1,) * (x.ndim - n - 1)) for n, size in enumerate(x.shape)]
     key[axis] = checked(k, indices, axis, x.shape[axis])

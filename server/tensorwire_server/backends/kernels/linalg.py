@@ -1,6 +1,7 @@
 """Matrix kernels."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.ops.fft import transform_sizes
 from tensorwire_shared.ops.linalg import parse_einsum
 
+# NumPy's matrix functions keep the interpreter lock, however long they take, if the result is this small.
+_FEW = 500
+
 
 @kernel("matmul", extra=cast_bytes)
 def matmul(k: Context, x1: Array, x2: Array) -> Array:
@@ -18,6 +22,8 @@ def matmul(k: Context, x1: Array, x2: Array) -> Array:
     if x1.ndim > 2 and x2.ndim == 2 and x1.size and k.backend.has_views and x1.flags.c_contiguous:
         # One large product is much faster than a stack of small ones.
         return (x1.reshape(-1, x1.shape[-1]) @ x2).reshape(*x1.shape[:-1], x2.shape[1])
+    if k.xp is np and k.out.size <= _FEW and max(x1.ndim, x2.ndim) <= 2 and x1.size > 1 << 20:
+        return np.dot(x1, x2)
     return x1 @ x2
 
 
@@ -33,11 +39,40 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
 
 @kernel("inv", "det", "slogdet", "eigvalsh", "eigh", "eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
 def _decompose(k: Context, x: Array, **options: Any) -> Any:
+    if "det" in k.name and k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= _FEW:
+        sign, log = _slogdet_by_lu(x)
+        return sign * np.exp(log) if k.name == "det" else (sign, log)
+    if k.name == "qr" and _is_long_and_thin(k, x):
+        return _qr_by_scipy(k, x, "full" if options["mode"] == "complete" else "economic")
     return _solver(k, k.name, x, **options)
 
 
-@kernel("svdvals", workspace=2, extra=cast_bytes)
+def _is_long_and_thin(k: Context, x: Array) -> bool:
+    return bool(k.xp is np and x.ndim == 2 and min(x.shape) <= _FEW and x.size > 1 << 20)
+
+
+def _qr_by_scipy(k: Context, x: Array, mode: str) -> Any:
+    from scipy.linalg import qr
+
+    return qr(k.cast(x, dtypes.inexact(x.dtype)), mode=mode, check_finite=False)
+
+
+def _slogdet_by_lu(x: Array) -> tuple[Array, Array]:
+    from scipy.linalg import lapack
+
+    getrf, dtype = (lapack.zgetrf, np.complex128) if x.dtype.kind == "c" else (lapack.dgetrf, np.float64)
+    sign, log = np.empty(x.shape[:-2], dtype), np.empty(x.shape[:-2])
+    for index in np.ndindex(x.shape[:-2]):
+        lu, pivots, _ = getrf(x[index])
+        swaps = np.count_nonzero(pivots != np.arange(len(pivots)))
+        sign[index], log[index] = (-1) ** swaps * np.sign(lu.diagonal()).prod(), np.log(abs(lu.diagonal())).sum()
+    return sign, log
+
+
+@kernel("svdvals", workspace=3, extra=cast_bytes)
 def _svdvals(k: Context, x: Array) -> Array:
+    if _is_long_and_thin(k, x):  # R has the same singular values, and is small
+        x = _qr_by_scipy(k, x if x.shape[0] > x.shape[1] else x.T, "raw")[1]
     return _solver(k, "svd", x, compute_uv=False)
 
 
@@ -83,7 +118,14 @@ def _einsum(k: Context, *operands: Array, equation: str) -> Array:
     return k.xp.einsum(f"{','.join(terms)}->{result}", *map(k.cast, operands), optimize=len(operands) > 1)
 
 
-@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3)
+def _between_axes(k: Context, attrs: dict[str, Any]) -> int:
+    """One axis may be padded before another is cropped, which makes more than either the input or the result."""
+    (x,), out = k.inputs, k.out
+    largest = math.prod(map(max, x.shape, out.shape))
+    return 3 * dtypes.complex_of(k.dtype).itemsize * largest if largest > max(x.size, out.size) else 0
+
+
+@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3, extra=_between_axes)
 def _transform(k: Context, x: Array, *, s: Any, axes: Any, norm: str) -> Array:
     s, axes = transform_sizes(k.name, x.shape, s, axes)
     if not x.size or not axes:

@@ -64,7 +64,7 @@ def _count_nonzero(k: Context, x: Array, *, axis: Axes, keepdims: bool) -> Array
     return (x != 0).sum(axis=axis, dtype=k.dtype, keepdims=keepdims)
 
 
-@kernel("cumulative_sum", "cumulative_prod")
+@kernel("cumulative_sum", "cumulative_prod", extra=cast_bytes)
 def _cumulative(k: Context, x: Array, *, axis: int, dtype: Any) -> Array:
     x = _narrowed(k, x, dtype)
     return x.cumsum(axis=axis, dtype=k.dtype) if k.name == "cumulative_sum" else x.cumprod(axis=axis, dtype=k.dtype)

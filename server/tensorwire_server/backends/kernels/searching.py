@@ -34,13 +34,24 @@ def _top_k(context: Context, x: Array, *, k: int, axis: int, largest: bool) -> t
     return context.xp.take_along_axis(x, order, axis=axis), order
 
 
-@kernel("searchsorted")
+@kernel(
+    "searchsorted", extra=lambda k, attrs: 8 * sum(s.size for s in k.inputs) * (k.inputs[0].dtype != k.inputs[1].dtype)
+)
 def _searchsorted(k: Context, x1: Array, x2: Array, *, side: str) -> Array:
     common = dtypes.promote(x1.dtype, x2.dtype)
     return k.xp.searchsorted(k.cast(x1, common), k.cast(x2, common), side=side)
 
 
-@kernel("isin", workspace=4)
+def _transposed_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    return 0 if attrs["axis"] in (None, -1, k.inputs[0].ndim - 1) else k.inputs[0].nbytes
+
+
+@kernel("argmax", "argmin", extra=_transposed_bytes)
+def _extreme_position(k: Context, x: Array, **attrs: Any) -> Array:
+    return getattr(k.xp, k.name)(x, **attrs)
+
+
+@kernel("isin", workspace=4, extra=lambda k, attrs: 24 * sum(spec.size for spec in k.inputs))
 def _isin(k: Context, x1: Array, x2: Array, *, invert: bool) -> Array:
     return k.xp.isin(x1, x2, invert=invert)
 
