@@ -41,7 +41,7 @@ class Relay:
     """
 
     def __init__(self, port, delay=0.0, rate=None):
-        self._target, self._delay, self._rate = ("127.0.0.1", port), delay, rate
+        self.target, self._delay, self._rate = port, delay, rate  # `target` may be changed, for new connections
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -116,7 +116,7 @@ class Relay:
             except OSError:
                 return
             try:
-                server = socket.create_connection(self._target)
+                server = socket.create_connection(("127.0.0.1", self.target))
             except OSError:
                 client.close()
                 continue

@@ -5,11 +5,11 @@ from typing import Any
 from tensorwire import transfer, tree
 from tensorwire.functions.creation import to_tensor
 from tensorwire.scope import scope
-from tensorwire.session import current_session
+from tensorwire.session import Session, current_session
 from tensorwire.tensor import Tensor
 from tensorwire.values import Remote
 from tensorwire_shared import dtypes, wire
-from tensorwire_shared.errors import ProgramError
+from tensorwire_shared.errors import InvalidArgumentError, ProgramError
 from tensorwire_shared.limits import check_name
 from tensorwire_shared.specs import spec_from_wire, spec_of
 
@@ -18,15 +18,19 @@ def publish(name: str, value: Any) -> None:
     """Keep the present value of a tensor, or of nested containers of them, under a name, replacing any earlier one.
 
     Nothing is copied, and later writes to the tensors do not change it. It lasts until it is unpublished or the server
-    stops. If any of the tensors has failed, the earlier value stays.
+    stops. If any of the tensors, or an earlier op, has failed, this raises and the earlier value stays.
     """
     check_name(name, "a published name")
     if scope.get().region is not None:
         raise ProgramError("publish cannot be part of a program; call it outside")
     leaves, plain = tree.to_plain(value, lambda leaf: hasattr(leaf, "__array__"))
+    try:
+        packed = wire.pack(plain)
+    except (OverflowError, UnicodeError) as error:
+        raise InvalidArgumentError(f"only 64-bit integers and valid text can be stored: {error}") from None
     values = [to_tensor(leaf)._value for leaf in leaves]
     session = transfer.session_holding(values) if values else current_session()
-    session.ask([("publish", next(session.ids), name, wire.pack(plain), [value.id for value in values])])
+    _change(session, "publish", name, packed, [value.id for value in values])
 
 
 def lookup(name: str) -> Any:
@@ -41,8 +45,13 @@ def lookup(name: str) -> Any:
 
 def unpublish(name: str) -> None:
     """Remove a name. Tensors that were looked up from it stay usable."""
-    session = current_session()
-    session.ask([("unpublish", next(session.ids), check_name(name, "a published name"))])
+    _change(current_session(), "unpublish", check_name(name, "a published name"))
+
+
+def _change(session: Session, query: str, *fields: Any) -> None:
+    """An earlier op's failure is raised first, so that a call that raises has changed nothing."""
+    session.ask([("sync", next(session.ids))], counts=False)
+    session.ask([(query, next(session.ids), *fields)], raises=False)
 
 
 def published() -> list[str]:

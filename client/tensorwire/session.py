@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import logging
 import os
 import secrets
 import socket
@@ -11,10 +10,12 @@ import threading
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Self
 
 from tensorwire.connection.channel import Channel, Download, Upload
 from tensorwire.connection.endpoint import Endpoint, LinkDown
+from tensorwire.connection.links import separate
 from tensorwire.connection.private import PrivateServer
 from tensorwire_shared.errors import (
     InvalidArgumentError,
@@ -28,7 +29,6 @@ from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import Place, missing_place
 from tensorwire_shared.wire import PROTOCOL_VERSION
 
-log = logging.getLogger("tensorwire")
 BATCH_INSTRUCTIONS = 1024
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_FLUSH = 5
@@ -40,6 +40,15 @@ class Stats(NamedTuple):
     tensors: int  # held on the server
     bytes: int
     round_trips: int  # waits for a result or a sync
+
+
+def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
+    """These queues stand in for events, whose lock a finalizer or Ctrl-C could find held, or leave so."""
+    try:
+        signals.get(timeout=max(seconds, 0))
+    except Empty:
+        return False
+    return True
 
 
 class Session:
@@ -75,7 +84,9 @@ class Session:
         self.profile: Any = None
         self.round_trips = 0
         self._queued_bytes = 0
-        self._wake, self._closed = threading.Event(), threading.Event()
+        self._ended = False
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._stop: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self._flush_when_idle, name="tensorwire-flush", daemon=True).start()
         threading.Thread(target=self._beat, args=(info["heartbeat"],), name="tensorwire-heartbeat", daemon=True).start()
 
@@ -102,8 +113,9 @@ class Session:
     def attend(self) -> None:
         """Before an op, when the queue is full, the flusher is resting, or the session has ended."""
         self.channel.check()
-        self.threshold = BATCH_INSTRUCTIONS
-        self._wake.set()
+        if not self.threshold:
+            self.threshold = BATCH_INSTRUCTIONS
+            self._wake.put(None)
         if len(self.queue) >= BATCH_INSTRUCTIONS or self._queued_bytes >= MIB:
             self._queued_bytes = 0
             self.channel.flush()
@@ -172,30 +184,33 @@ class Session:
             self._end()
 
     def _end(self) -> None:
-        if self._closed.is_set():
+        if self._ended:
             return
-        self._closed.set()
+        self._ended = True
+        self._stop.put(None)
         reachable = not self.closed
-        self.channel.close(SessionLostError("the session is closed, and its tensors are gone"))
+        self.channel.dead = reason = self.channel.dead or SessionLostError(
+            "the session is closed, and its tensors are gone"
+        )
         self.threshold = 0
         with contextlib.suppress(ValueError):
             _open.remove(self)
         if reachable:
-            self._delete()
-        self._endpoint.close()
+            self._delete()  # before the link goes, which the server would log as a disconnection
+        self.channel.close(reason)
         if self._server is not None:
             self._server.stop()
 
     def _delete(self) -> None:
-        with contextlib.suppress(LinkDown, TensorwireError):  # then the lease ends it
-            self._endpoint.request("DELETE", self._path, timeout=_CLOSING_PATIENCE)
+        # If this fails, the lease ends it.
+        with contextlib.suppress(LinkDown, TensorwireError), contextlib.closing(separate(self._endpoint)) as own:
+            own.request("DELETE", self._path, timeout=_CLOSING_PATIENCE)
 
     def _disown(self) -> None:
         """In a forked child."""
         self.channel.close(SessionLostError("this tensor's session belongs to the parent process"), forked=True)
         self.threshold, self.write_lock = 0, threading.RLock()
-        self._closed = threading.Event()
-        self._closed.set()
+        self._ended = True
         if self._server is not None:
             self._server.let_go()
             self._server = None
@@ -206,13 +221,12 @@ class Session:
             if idle < _TICKS_BEFORE_REST:
                 time.sleep(_TICK_SECONDS)
             else:  # the next op wakes it; a finalizer cannot, so it still looks now and then
-                self._wake.clear()
                 self.threshold = 0
-                idle = 0 if self._wake.wait(0.05) else idle
+                idle = 0 if _signalled(self._wake, 0.05) else idle
             now = channel.sealed, len(self.queue)
             age = age + 1 if now[1] and now[0] == seen[0] else 0
             idle = idle + 1 if not now[1] and now[0] == seen[0] else 0
-            if age and (now == seen or age >= _TICKS_BEFORE_FLUSH):
+            if channel.needs_mending or (age and (now == seen or age >= _TICKS_BEFORE_FLUSH)):
                 try:
                     channel.flush_if_free(settled=now == seen)
                 except Exception:  # the next wait meets the same trouble, and has someone to tell
@@ -221,9 +235,12 @@ class Session:
         self.threshold = 0
 
     def _beat(self, period: float) -> None:
-        while not self._closed.wait(period) and not self.closed:
-            with contextlib.suppress(Exception):
-                self.channel.heartbeat()
+        with contextlib.closing(self._endpoint):  # its pool is this thread's alone
+            due = time.monotonic() + period
+            while not _signalled(self._stop, due - time.monotonic()) and not self.closed:
+                due = time.monotonic() + period
+                with contextlib.suppress(Exception):
+                    self.channel.heartbeat()
 
     def __enter__(self) -> Self:
         return self
@@ -268,7 +285,11 @@ def connect(
         endpoint = Endpoint(
             server.url if server else url, token, ca_file or os.environ.get("TENSORWIRE_CA_FILE") or None
         )
-        session = Session(endpoint, transport, server)
+        try:
+            session = Session(endpoint, transport, server)
+        except Exception:
+            endpoint.close()
+            raise
     except BaseException:
         if server is not None:
             server.stop()

@@ -17,8 +17,6 @@ from tensorwire_shared.errors import InvalidArgumentError, OutOfMemoryError, Pro
 from tensorwire_shared.limits import MIB, format_size
 from tensorwire_shared.specs import Spec
 
-Sink = Callable[[Spec, wire.Fill], Any]  # reads one tensor's bytes from `fill`; called again after a reconnection
-
 
 def upload(session: Session, array: Any, spec: Spec) -> Remote:
     """A small array is copied and queued. A large one is sent from where it is, so this waits until it has arrived."""
@@ -64,26 +62,15 @@ def session_holding(values: Sequence[Value]) -> Session:
     return values[0].owner  # type: ignore[no-any-return]
 
 
-def into_memory(spec: Spec, fill: wire.Fill) -> Any:
-    array = np.empty(spec.shape, spec.dtype)
-    fill(wire.bytes_of(array))
-    return array
-
-
-def download(values: Sequence[Value], sink: Sink = into_memory, raises: bool = True) -> list[Any]:
-    """The values as new arrays, or as whatever `sink` makes of them, in one round trip."""
+def download(values: Sequence[Value], raises: bool = True) -> list[Any]:
+    """The values as new arrays, in one round trip."""
     session = session_holding(values)
     queries = [("get", next(session.ids), value.id) for value in values]
-    answers = session.ask(queries, download=functools.partial(_read_pieces, values, sink), raises=raises)
+    answers = session.ask(queries, download=functools.partial(_read_pieces, values), raises=raises)
     results = []
     for value, (described, data) in zip(values, answers):
         spec = _checked(value, described)
-        if type(data) is not bytes:
-            results.append(data[0])
-        elif sink is into_memory:
-            results.append(np.ndarray(spec.shape, spec.dtype, bytearray(data)))
-        else:
-            results.append(sink(spec, wire.filler([memoryview(data)])))
+        results.append(np.ndarray(spec.shape, spec.dtype, bytearray(data)) if type(data) is bytes else data)
         if session.profile:
             session.profile.bytes_down += spec.nbytes
     return results
@@ -95,10 +82,13 @@ def _checked(value: Value, described: Any) -> Spec:
     return value.spec
 
 
-def _read_pieces(values: Sequence[Value], sink: Sink, results: Sequence[Any], fill: wire.Fill) -> list[Any]:
+def _read_pieces(values: Sequence[Value], results: Sequence[Any], fill: wire.Fill) -> list[Any]:
     read = list(results)
     with progress.bar("download", sum(value.spec.nbytes for value in values)) as bar:
         for position, (value, (failure, answer)) in enumerate(zip(values, results)):
             if failure is None and answer[1] is None:
-                read[position] = None, (answer[0], [sink(_checked(value, answer[0]), bar.counted(fill))])
+                spec = _checked(value, answer[0])
+                array = np.empty(spec.shape, spec.dtype)
+                bar.counted(fill)(wire.bytes_of(array))
+                read[position] = None, (answer[0], array)
     return read

@@ -10,16 +10,15 @@ Ctrl-C can arrive after any call. State that must change together is therefore c
 
 import contextlib
 import itertools
-import logging
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
-from tensorwire.connection.endpoint import Endpoint, LinkDown
-from tensorwire.connection.links import HttpLink, Link, StreamLink
+from tensorwire.connection.endpoint import SILENCE_SECONDS, Endpoint, LinkDown
+from tensorwire.connection.links import HttpLink, Link, StreamLink, separate
+from tensorwire.connection.outage import Outage
 from tensorwire.sites import Site, describe_site
 from tensorwire_shared import wire
 from tensorwire_shared.errors import (
@@ -33,10 +32,10 @@ from tensorwire_shared.errors import (
 from tensorwire_shared.limits import MAX_HEADER_BYTES, MAX_UNACKNOWLEDGED, MIB
 from tensorwire_shared.specs import Spec
 
-log = logging.getLogger("tensorwire")
 _MAX_UNACKNOWLEDGED_BYTES = 32 * MIB
 _MAX_INSTRUCTIONS = 1 << 16
 _MAX_REMEMBERED_FAILURES = 4096
+_LOCK_SECONDS = 1.0
 
 # Reads the data that follows a reply's header, given its results. It is called afresh after each reconnection.
 Download = Callable[[Sequence[Any], wire.Fill], Sequence[Any]]
@@ -60,7 +59,7 @@ class _Batch:
 
 class Channel:
     def __init__(
-        self, endpoint: Endpoint, path: str, transport: str, patience: float, server_exited: Callable[[], bool]
+        self, endpoint: Endpoint, path: str, transport: str, lease: float, server_exited: Callable[[], bool]
     ) -> None:
         self.queue: list[Any] = []
         self.sites: list[Site] = []
@@ -68,7 +67,9 @@ class Channel:
         self.failures: list[tuple[Any, int]] = []  # not yet raised: a failure, and how many came with it
         self.failed_at: dict[int, str] = {}
         self.dead: TensorwireError | None = None
-        self.patience = patience  # seconds for which to keep reconnecting
+        self.patience = lease  # seconds for which to keep reconnecting
+        self.silence = min(max(lease / 4, 1.0), SILENCE_SECONDS)  # seconds without a byte that put a link in doubt
+        self.needs_mending = False  # set by the heartbeat, which must not wait for the link itself
         self.sealed = 0
         self._endpoint, self._path, self._server_exited = endpoint, path, server_exited
         self._lock = threading.RLock()
@@ -76,7 +77,9 @@ class Channel:
         self._packer = msgpack.Packer()
         self._batches: dict[int, _Batch] = {}
         self._sent = self._answered = self._held_bytes = self._connections = 0
-        self._cancelled = -1
+        self._cancelled = self._cancel_delivered = -1
+        self._doubted = 0  # a connection that the server says is gone
+        self._torn = False  # an exchange did not end, and has not been tidied up after
         self._link: Link | None = None
         self.transport = "http" if transport == "http" or (transport == "auto" and endpoint.needs_proxy) else "stream"
         try:
@@ -90,50 +93,68 @@ class Channel:
         self, queries: Sequence[Any], uploads: Sequence[Upload] = (), download: Download | None = None
     ) -> Sequence[Any]:
         """Send what is queued and the queries, and wait for their results."""
-        nested = False
         try:
             with self._lock:
-                if nested := self._entered:
+                if self._entered:
                     raise UnsupportedError(
                         "a finalizer or signal handler cannot wait for the session that it interrupted"
                     )
                 try:
                     self._entered = True
+                    if self._torn:
+                        self._abandon()
+                    self._torn = True
                     if uploads and self.queue:
                         self._seal(len(self.queue))  # a batch runs only once its uploads have arrived
                     batch = self._seal(len(self.queue), queries, uploads, download)
-                    try:
-                        self._pump()
-                    except BaseException:
-                        self._abandon(batch)
-                        raise
+                    self._pump()
+                    self._torn = False
                     return batch.results
                 finally:
                     self._entered = False
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) or not (uploads or nested):
+                    if self._torn:
+                        self._abandon()
+        except (TensorwireError, MemoryError):
+            raise
+        except BaseException as error:  # Ctrl-C, or what another signal's handler raised; in an upload, maybe its file
+            if not (uploads and isinstance(error, Exception)):
                 self.cancel()
             raise
 
-    def flush(self, count: int | None = None) -> None:
-        """Send the first `count` queued instructions. Waits only if too much is unanswered."""
+    def flush(self) -> None:
+        """Send what is queued. Waits only if too much is unanswered.
+
+        It gives way to a thread that keeps the lock, where a finalizer may be waiting for a lock of the caller's.
+        """
+        locked: list[bool] = []
         try:
-            with self._lock:
-                if self._entered:
-                    return
-                try:
-                    self._entered = True
-                    if self.queue and count != 0:
-                        self._seal(len(self.queue) if count is None else count)
-                    self._pump()
-                except BaseException:
-                    self._drop()
-                    raise
-                finally:
-                    self._entered = False
+            try:
+                locked += map(self._lock.acquire, [True], [_LOCK_SECONDS])  # leaves Ctrl-C no gap before it is noted
+                if locked[0] and not self._entered:
+                    self._flush(None)
+            finally:
+                if locked == [True]:
+                    self._lock.release()
         except KeyboardInterrupt:
             self.cancel()
             raise
+
+    def _flush(self, count: int | None) -> None:
+        try:
+            self._entered = True
+            if self._torn:
+                self._abandon()
+            if self._doubted == self._connections:
+                self._drop()
+            self._torn, self.needs_mending = True, False
+            if self.queue and count != 0:
+                self._seal(len(self.queue) if count is None else count)
+            self._pump()
+            self._torn = False
+        finally:
+            self._entered = False
+            if self._torn:
+                self._abandon()
 
     def flush_if_free(self, settled: bool) -> None:
         """For a background thread. Unless the queue has `settled`, its last op stays, to travel with its releases."""
@@ -142,40 +163,42 @@ class Channel:
                 count = len(self.queue)
                 if not settled:
                     count = next((n for n in reversed(range(count)) if type(self.queue[n]) is not int), count)
-                self.flush(count)
+                self._flush(count)
             finally:
                 self._lock.release()
 
     def cancel(self) -> None:
-        """Cancel everything issued so far. If the request is lost, the next link carries the same word."""
-        self._cancelled = through = next(self.ids)
+        """Cancel everything issued so far. If the request is lost, the next link or heartbeat carries the same word."""
+        self._cancelled = next(self.ids)
 
         def request() -> None:
-            with contextlib.suppress(LinkDown, TensorwireError, RuntimeError):
-                self._endpoint.request("POST", f"{self._path}/cancel", {"through": through})
+            with contextlib.suppress(LinkDown, TensorwireError), contextlib.closing(separate(self._endpoint)) as own:
+                self._deliver_cancel(own)
 
         if self.dead is None:
-            thread = threading.Thread(target=request, daemon=True)
+            thread = threading.Thread(target=request, name="tensorwire-cancel", daemon=True)
             thread.start()
             thread.join(0.3)
 
+    def _deliver_cancel(self, endpoint: Endpoint) -> None:
+        if (through := self._cancelled) > self._cancel_delivered:
+            endpoint.request("POST", f"{self._path}/cancel", {"through": through}, self.silence)
+            self._cancel_delivered = through
+
     def heartbeat(self) -> None:
-        """Renew the lease, and mend a connection that broke while nobody was using it."""
-        connections = self._connections
+        """Renew the lease, and notice a connection that broke while nobody was using it. For one thread only."""
+        connections, linked = self._connections, self._link is not None
         try:
-            state = self._endpoint.request("POST", f"{self._path}/heartbeat")
+            self._deliver_cancel(self._endpoint)
+            state = self._endpoint.request("POST", f"{self._path}/heartbeat", timeout=self.silence)
         except LinkDown:
             return
         except (SessionLostError, AuthenticationError) as error:
             self.dead = self.dead or error
             return
-        if not state["connected"] and self._lock.acquire(blocking=False):
-            try:
-                if connections == self._connections:
-                    self._drop()
-                    self.flush(0)
-            finally:
-                self._lock.release()
+        if linked and not state["connected"]:
+            self._doubted = connections
+        self.needs_mending = not (linked and state["connected"])
 
     def check(self) -> None:
         if self.dead is not None:
@@ -183,9 +206,10 @@ class Channel:
 
     def close(self, reason: TensorwireError, forked: bool = False) -> None:
         self.dead = self.dead or reason
-        if forked:  # whichever thread held the lock does not exist here, and the socket is the parent's to end
+        if forked:  # whichever thread held the lock does not exist here
             self._lock, self._entered = threading.RLock(), False
-            self._link = self._link if self.transport == "stream" else None
+            if self.transport == "http":  # nor may its pool be touched; closing our copy of a socket is harmless
+                self._inherited, self._link = self._link, None
         if self._lock.acquire(blocking=False):  # otherwise its holder drops the link on seeing `dead`
             try:
                 self._drop()
@@ -227,7 +251,7 @@ class Channel:
 
     def _pump(self) -> None:
         """Send every sealed batch and read the replies that are due, reconnecting for as long as it takes."""
-        down_since, delay, noticed, progress = None, 0.0, False, self._answered
+        outage = None
         while True:
             try:
                 if self.dead is not None:
@@ -246,7 +270,7 @@ class Channel:
                             link.send(wire.PREFIX.pack(wire.BIN32, len(piece)))
                             link.send(piece)
                     self._sent += 1
-                    if batch.waits:
+                    if batch.waits or (outage and outage.flapping):  # or a long backlog would never get through
                         self._read_replies(link, self._sent)
                 link.flush()
                 return
@@ -254,19 +278,17 @@ class Channel:
                 self.dead = self.dead or error
                 raise
             except LinkDown as error:
+                reached, outage = self._link and self._link.reached, outage or Outage(self._endpoint.url)
                 self._drop()
-                if down_since is None or self._answered > progress:
-                    down_since, delay, progress = time.monotonic(), 0.0, self._answered
-                waited, url = time.monotonic() - down_since, self._endpoint.url
                 if self._server_exited():
                     self.dead = self.dead or SessionLostError("the private server has exited, and its tensors are gone")
-                elif waited > self.patience:
-                    self.dead = self.dead or SessionLostError(f"{url} could not be reached for {waited:.0f} s: {error}")
-                elif waited > 0.5 and not noticed:
-                    noticed = True
-                    log.warning("tensorwire: lost %s (%s); retrying for up to %.0f s", url, error, self.patience)
-                time.sleep(delay)
-                delay = min(1.5 * delay + 0.001, 0.5)
+                try:
+                    outage.bear(error, reached, self._answered, self.patience)
+                except SessionLostError as lost:
+                    self.dead = self.dead or lost
+            except Exception:
+                self.check()  # a finalizer may have closed the session under us
+                raise
 
     def _read_replies(self, link: Link, until: int) -> None:
         link.until = until
@@ -276,15 +298,24 @@ class Channel:
                 raise ProtocolError(f"expected the reply to batch {self._answered + 1}, not {number}")
             batch = self._batches[number]
             if following:
-                results = batch.download(results, self._reader.fill) if batch.download else results
-                self._reader.skip_to(following)
-            failures = [self._locate(*failed)] if failed else ()
-            nbytes = len(batch.frame)
-            batch.results = results
-            self.failures += failures
-            self._answered = number
-            self._held_bytes -= nbytes
-            del self._batches[number]
+                try:
+                    results = batch.download(results, self._reader.fill) if batch.download else results
+                    self._reader.skip_to(following)
+                except (TensorwireError, MemoryError):  # the batch has run, and asking again would not help
+                    self._drop()
+                    self._settle(number, failed, ())
+                    raise
+            self._settle(number, failed, results)
+
+    def _settle(self, number: int, failed: Any, results: Sequence[Any]) -> None:
+        batch = self._batches[number]
+        failures = [self._locate(*failed)] if failed else ()
+        nbytes = len(batch.frame)
+        batch.results = results
+        self.failures += failures
+        self._answered = number
+        self._held_bytes -= nbytes
+        del self._batches[number]
 
     def _locate(self, failure: Any, other_origins: Sequence[int]) -> tuple[Any, int]:
         """Remember the line that issued each failed op, while its batch is still at hand."""
@@ -300,28 +331,36 @@ class Channel:
         query = f"connection={self._connections}&cancelled={self._cancelled}"
         link: Link
         if self.transport == "stream":
-            link = StreamLink(self._endpoint, self._path, query, self._is_busy)
+            link = StreamLink(self._endpoint, self._path, query, self.silence, self._is_busy)
         else:
-            link = HttpLink(self._endpoint, self._path, query)
+            link = HttpLink(self._endpoint, self._path, query, self.silence)
         self._reader = wire.FrameReader(link.receive)
         self._sent, self._link = self._answered, link
+        if isinstance(link, HttpLink) and self._connections > 1:
+            link.greet()
         return link
 
     def _is_busy(self) -> bool:
-        return self.dead is None and bool(self._endpoint.request("POST", f"{self._path}/heartbeat")["busy"])
+        with contextlib.closing(separate(self._endpoint)) as own:
+            try:
+                return self.dead is None and own.request("POST", f"{self._path}/heartbeat", None, self.silence)["busy"]
+            except ProtocolError:  # a proxy's own page
+                return False
 
     def _drop(self) -> None:
         link, self._link = self._link, None
         if link is not None:
             link.close()
 
-    def _abandon(self, batch: _Batch) -> None:
-        """Nobody waits for this batch any more. It still has to run, but without the caller's arrays and files."""
+    def _abandon(self) -> None:
+        """Nobody waits for the batches any more. They still have to run, but without the caller's arrays and files."""
         self._drop()
-        batch.download = None
-        if batch.uploads:
-            number, acknowledged, instructions, _ = wire.unpack(batch.frame[wire.PREFIX.size :])
-            frame = wire.frame(wire.pack((number, acknowledged, instructions, ())))
-            change = len(frame) - len(batch.frame)
-            batch.frame, batch.uploads = frame, ()
-            self._held_bytes += change
+        for batch in list(self._batches.values()):
+            batch.download = None
+            if batch.uploads:
+                number, acknowledged, instructions, _ = wire.unpack(batch.frame[wire.PREFIX.size :])
+                frame = wire.frame(wire.pack((number, acknowledged, instructions, ())))
+                change = len(frame) - len(batch.frame)
+                batch.frame, batch.uploads = frame, ()
+                self._held_bytes += change
+        self._torn = False

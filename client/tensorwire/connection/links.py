@@ -1,16 +1,41 @@
 """The two transports. Each is one numbered connection that moves bytes, and raises LinkDown when it cannot."""
 
+import contextlib
+import copy
 import socket
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from tensorwire.connection.endpoint import SILENCE_SECONDS, Endpoint, LinkDown
-from tensorwire_shared.limits import MIB
+from tensorwire.connection.endpoint import Endpoint, LinkDown
+from tensorwire_shared.errors import ProtocolError
+from tensorwire_shared.limits import KIB, MIB
 from tensorwire_shared.wire import UPGRADE_TOKEN
+
+_SMALLEST_BODY = 32 * KIB
+
+
+def separate(endpoint: Endpoint) -> Endpoint:
+    """The same endpoint with a connection pool of its own.
+
+    A pool's lock is not safe against Ctrl-C, finalizers or forks, and its connections may have gone silent.
+    """
+    own = copy.copy(endpoint)
+    vars(own).pop("http", None)
+    return own
+
+
+def _refusal(endpoint: Endpoint, status: int, body: bytes) -> Exception:
+    """A tunnel whose far end is down answers with a page of its own."""
+    error = endpoint.refusal(status, body)
+    passing = isinstance(error, ProtocolError) and (status in (404, 408) or status >= 500)
+    return LinkDown(str(error)) if passing else error
 
 
 class Link(Protocol):
     until: int  # the batch whose reply is being waited for
+    reached: float | None  # when the server first answered on it
 
     def send(self, data: bytes | memoryview) -> None: ...
     def flush(self) -> None: ...
@@ -21,7 +46,7 @@ class Link(Protocol):
 class StreamLink:
     """A socket, after an HTTP upgrade. `is_busy` asks the server by another way whether silence is its own."""
 
-    def __init__(self, endpoint: Endpoint, path: str, query: str, is_busy: Callable[[], bool]) -> None:
+    def __init__(self, endpoint: Endpoint, path: str, query: str, silence: float, is_busy: Callable[[], bool]) -> None:
         import http.client
 
         self.until, self._is_busy = 0, is_busy
@@ -29,7 +54,7 @@ class StreamLink:
         lines = [f"GET {endpoint.prefix}{path}/stream?{query} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
         sock = None
         try:
-            sock = socket.create_connection((endpoint.host, endpoint.port), SILENCE_SECONDS)
+            sock = socket.create_connection((endpoint.host, endpoint.port), silence)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if endpoint.secure:
                 sock = endpoint.tls.wrap_socket(sock, server_hostname=endpoint.host)
@@ -37,7 +62,8 @@ class StreamLink:
             with http.client.HTTPResponse(sock) as response:  # nothing follows a 101 until a batch is sent
                 response.begin()
                 if response.status != 101:
-                    raise endpoint.refusal(response.status, response.read())
+                    raise _refusal(endpoint, response.status, response.read())
+            self.reached: float | None = time.monotonic()
             self._socket, sock = sock, None
         except (OSError, http.client.HTTPException) as error:
             if hasattr(error, "code"):  # ours, and also a PermissionError
@@ -83,11 +109,16 @@ class StreamLink:
 
 
 class HttpLink:
-    """POSTs of at most 1 MiB, which is what nginx allows by default. Replies come back in their responses."""
+    """POSTs of at most 1 MiB, which is what nginx allows by default. Replies come back in their responses.
 
-    def __init__(self, endpoint: Endpoint, path: str, query: str) -> None:
+    A tunnel buffers a body and is silent until it has passed it on, so bodies grow only while they are answered soon.
+    """
+
+    def __init__(self, endpoint: Endpoint, path: str, query: str, silence: float) -> None:
         self.until = 0
-        self._endpoint, self._url = endpoint, f"{endpoint.url}{path}/batches?{query}"
+        self.reached: float | None = None
+        self._endpoint, self._url = separate(endpoint), f"{endpoint.url}{path}/batches?{query}"
+        self._silence, self._body_bytes = silence, _SMALLEST_BODY
         self._unsent = bytearray()
         self._offset = 0
         self._response: Any = None
@@ -96,12 +127,17 @@ class HttpLink:
 
     def send(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
-        while len(self._unsent) + len(rest) > MIB:
-            room = MIB - len(self._unsent)
+        while len(rest) > (room := self._body_bytes - len(self._unsent)):
             self._unsent += rest[:room]
-            rest = rest[room:]
+            rest, started = rest[room:], time.monotonic()
             self.flush()
+            quick = time.monotonic() - started < self._silence / 5
+            self._body_bytes = min(2 * self._body_bytes, MIB) if quick else max(self._body_bytes // 2, _SMALLEST_BODY)
         self._unsent += rest
+
+    def greet(self) -> None:
+        """An empty request, which tells a link that keeps breaking from a server that is out of reach."""
+        self._post(0)
 
     def flush(self) -> None:
         if self._unsent:
@@ -131,15 +167,17 @@ class HttpLink:
         while rest := self._next_chunk():  # reading a response to its end frees its connection
             self._chunk = memoryview(bytes(self._chunk) + rest)
         client, body = self._endpoint.http, bytes(self._unsent)
+        url = f"{self._url}&offset={self._offset}&until={until}"
         try:
             while True:
-                request = client.build_request("POST", f"{self._url}&offset={self._offset}&until={until}", content=body)
+                request = client.build_request("POST", url, content=body, timeout=self._silence)
                 response = self._response = client.send(request, stream=True)
+                if not response.is_success and response.status_code != 429:
+                    raise _refusal(self._endpoint, response.status_code, response.read())
+                self.reached = self.reached or time.monotonic()
                 if response.is_success:
                     break
-                content = response.read()
-                if response.status_code != 429:
-                    raise self._endpoint.refusal(response.status_code, content)
+                response.read()
         except httpx.HTTPError as error:
             raise LinkDown(str(error) or type(error).__name__) from None
         self._chunks = response.iter_bytes()
@@ -147,5 +185,11 @@ class HttpLink:
         self._unsent.clear()
 
     def close(self) -> None:
+        # Ctrl-C may have left the pool's lock held, and closing takes it, so nobody who matters may wait for that.
+        with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
+            threading.Thread(target=self._close, name="tensorwire-close", daemon=True).start()
+
+    def _close(self) -> None:
         if self._response is not None:
             self._response.close()
+        self._endpoint.close()

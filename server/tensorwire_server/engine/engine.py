@@ -1,5 +1,6 @@
 """The engine: places, users and sessions, and the housekeeping that ends leases."""
 
+import itertools
 import logging
 import threading
 import time
@@ -19,6 +20,7 @@ from tensorwire_shared.places import CPU, Place
 
 log = logging.getLogger("tensorwire")
 TRIM_AFTER_SECONDS = 10
+_LOOKS_BEFORE_TRIM = 20
 
 
 class Engine:
@@ -48,6 +50,7 @@ class Engine:
         self.chores: list[Callable[[], None]] = []  # run a few times a second, off the event loop
         self._lock = threading.Lock()
         threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
+        threading.Thread(target=self._trim_when_idle, name="trimming", daemon=True).start()
 
     def user(self, name: str) -> User:
         with self._lock:
@@ -92,29 +95,36 @@ class Engine:
         return session
 
     def close_session(self, session: Session, reason: str) -> None:
-        if self.sessions.pop(session.id, None) is not None:
+        with self._lock:  # so that `ops_of` never sees the count dip
+            if self.sessions.pop(session.id, None) is None:
+                return
             session.user.ops += session.executor.ops
-            session.close()
-            if session.mode != "request":
-                session.log(logging.INFO, f"closed ({reason})")
+        session.close()
+        if session.mode != "request":
+            session.log(logging.INFO, f"closed ({reason})")
 
     def is_connected(self, session: Session) -> bool:
         connection = session.connection
         return (connection is None or connection.open) and session.idle < 3 * self.heartbeat
 
     def disconnected_advice(self, user: User, place: Place) -> str:
+        """What the user holds on a place outside their connected sessions, to end an out-of-memory message."""
         held = {
             session.id: nbytes
             for session in self.sessions_of(user)
             if not self.is_connected(session) and (nbytes := bytes_by_place(session.tensors()).get(place))
         }
-        if not held:
-            return ""
-        largest = sorted(held, key=held.__getitem__, reverse=True)[:4]
-        return (
-            f". Your disconnected sessions hold {format_size(sum(held.values()))}; "
-            f"free it with `tensorwire sessions close {' '.join(largest)}`"
-        )
+        advice = ""
+        cells = [cell for holder in list(user.published.values()) for cell in holder.data.cells]
+        if nbytes := bytes_by_place(cells).get(place):
+            advice += f". Your published tensors hold {format_size(nbytes)}; see tw.published() and tw.unpublish(name)"
+        if held:
+            largest = sorted(held, key=held.__getitem__, reverse=True)[:4]
+            advice += (
+                f". Your disconnected sessions hold {format_size(sum(held.values()))}; "
+                f"free it with `tensorwire sessions close {' '.join(largest)}`"
+            )
+        return advice
 
     def report(self, session: Session, failures: Sequence[Failure]) -> None:
         session.user.errors.update(failure.code for failure in failures)
@@ -128,7 +138,8 @@ class Engine:
                 log.critical("%s", self.fatal)
 
     def ops_of(self, user: User) -> int:
-        return user.ops + sum(session.executor.ops for session in self.sessions_of(user))
+        with self._lock:
+            return user.ops + sum(session.executor.ops for session in self.sessions_of(user))
 
     def activity(self) -> int:
         """A number that changes whenever an op runs or data moves."""
@@ -142,7 +153,6 @@ class Engine:
 
     def _keep_house(self) -> None:
         tick = min(self.lease / 10, 0.25)
-        quiet, last_activity = 0.0, (0, 0)
         while True:
             time.sleep(tick)
             try:
@@ -151,13 +161,28 @@ class Engine:
                     session.idle += tick
                     if session.idle > self.lease and (session.mode == "batches" or not session.busy):
                         self.close_session(session, "its lease ran out")
-                activity = self.activity(), sum(pool.used for pool in self.pools.values())
-                quiet, last_activity = quiet + tick if activity == last_activity else 0.0, activity
-                if quiet <= TRIM_AFTER_SECONDS < quiet + tick:
-                    for backend in self.planner.backends.values():
-                        backend.trim()
                 for chore in self.chores:
                     chore()
             except Exception as error:
                 self.check_fatal(error)
                 log.exception("housekeeping failed")
+
+    def _trim_when_idle(self) -> None:
+        """A place is trimmed once its use has stopped changing, and again once the whole server is quiet.
+
+        It has a thread of its own because freeing device memory waits for running kernels.
+        """
+        marks: dict[tuple[Place, bool], tuple[object, int]] = {}  # what was last seen, and for how many looks
+        while self.fatal is None:
+            time.sleep(TRIM_AFTER_SECONDS / _LOOKS_BEFORE_TRIM)
+            activity = self.activity()
+            for (place, backend), whole in itertools.product(self.planner.backends.items(), (False, True)):
+                mark = self.pools[place].used, whole and activity
+                before, looks = marks.get((place, whole), (None, 0))
+                marks[place, whole] = mark, (looks := looks + 1 if mark == before else 0)
+                try:
+                    if looks == _LOOKS_BEFORE_TRIM:
+                        backend.trim()
+                except Exception as error:
+                    self.check_fatal(error)
+                    log.exception("trimming %s failed", place)

@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,9 +34,11 @@ class Disconnected(BaseException):
 class Connection:
     """One socket's worth of batches. A session serves only its connection with the highest number."""
 
-    def __init__(self, number: int, sock: socket.socket) -> None:
-        self.number, self._socket = number, sock
+    def __init__(self, number: int, sock: socket.socket, on_fence: Callable[[], object] | None = None) -> None:
+        self.number, self._socket, self._on_fence = number, sock, on_fence
         self.waiting = False  # on the network, rather than at work
+        self.transferring = False  # between a batch's header and the end of its reply
+        self.heard = 0.0  # when bytes last arrived; 0 once they have been answered
         self.open = True
 
     def receive(self, target: memoryview) -> int:
@@ -48,6 +50,7 @@ class Connection:
         self.waiting = False
         if not count:
             raise Disconnected
+        self.heard = time.monotonic()
         return count
 
     def send(self, data: bytes | memoryview) -> None:
@@ -62,6 +65,8 @@ class Connection:
         self.open = False
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        if self._on_fence is not None:
+            self._on_fence()
 
     def close(self) -> None:
         self.open = False
@@ -77,18 +82,26 @@ class Session:
         self.opened = time.time()
         self.idle = 0.0  # seconds without a request, as counted by the engine
         self.queued = 0  # instructions in the batch that is running
-        self.transferring = False  # between a batch's header and the end of its reply
         self.closed = False
         self.connection: Connection | None = None
         self.attachment: Any = None  # the HTTP layer's own state
+        self.undelivered: Callable[[], bool] = bool  # whether that layer still holds part of a reply
         self._lock = threading.Lock()  # held while a batch is received and run
         self._done = 0
         self._replies: dict[int, Outcome] = {}
 
     @property
     def busy(self) -> bool:
+        """At work, or still being sent a batch: either way the client should go on waiting."""
         connection = self.connection
-        return self.queued > 0 or (connection is not None and connection.open and not connection.waiting)
+        if self.queued or connection is None or not connection.open:
+            return self.queued > 0
+        return not connection.waiting or time.monotonic() - connection.heard < max(self.engine.heartbeat, 1) / 2
+
+    @property
+    def transferring(self) -> bool:
+        connection = self.connection
+        return connection is not None and connection.open and (connection.transferring or self.undelivered())
 
     def log(self, level: int, event: str) -> None:
         log.log(level, "session %s: %s", self.id, event, extra={"session": self.id, "user": self.user.name})
@@ -100,15 +113,17 @@ class Session:
         if self.connection is not None and number <= self.connection.number:
             raise CancelledError(f"connection {number} was replaced by connection {self.connection.number}")
 
-    def attach(self, number: int, sock: socket.socket) -> None:
+    def attach(self, number: int, sock: socket.socket, on_fence: Callable[[], object] | None = None) -> None:
         """Serve batches from a blocking socket, on a thread of its own, and fence off the connection before it."""
-        connection = Connection(number, sock)
-        if self.closed or (self.connection is not None and number <= self.connection.number):
+        connection = Connection(number, sock, on_fence)
+        if self.connection is not None and number <= self.connection.number:
             connection.close()
             return
-        previous, self.connection = self.connection, connection
+        previous, self.connection, self.undelivered = self.connection, connection, bool
         if previous is not None:
             previous.fence()
+        if self.closed:  # looked at last, since another thread may be closing it now
+            connection.fence()
         threading.Thread(target=self._serve, args=(connection,), name=f"session-{self.id}", daemon=True).start()
 
     def cancel(self, through: int) -> None:
@@ -154,7 +169,7 @@ class Session:
             try:
                 while True:
                     self._reply(connection, *self._next_batch(connection, reader))
-                    self.transferring = False
+                    connection.transferring, connection.heard = False, 0.0
             except Exception as error:
                 translated = self.executor.translate(error, "")
                 self.log(logging.WARNING, f"connection ended: {translated}")
@@ -163,7 +178,6 @@ class Session:
             if connection.open:
                 self.log(logging.INFO, "disconnected")
         finally:
-            self.transferring = False
             connection.close()
 
     def _next_batch(self, connection: Connection, reader: wire.FrameReader) -> tuple[int, Outcome]:
@@ -172,7 +186,7 @@ class Session:
                 pass
             case header:
                 raise ProtocolError(f"a batch is [number, acknowledged, instructions, uploads], not {brief(header)}")
-        self.transferring = True
+        connection.transferring = True
         while not (self._lock.acquire(False) or self._lock.acquire(timeout=1)):
             if not connection.open:
                 raise Disconnected
@@ -185,13 +199,15 @@ class Session:
                     raise ProtocolError(f"the next batch is number {self._done + 1}, not {number}")
                 reader.skip_to(sum(spec.nbytes for _, spec in _declared(uploads)))
                 return number, replies[number]
-            if len(replies) > MAX_UNACKNOWLEDGED or len(self.interpreter.cells) > 2 * MAX_TENSORS:
-                raise LimitError(f"a session may leave {MAX_UNACKNOWLEDGED} replies and {MAX_TENSORS:,} ids unreleased")
+            if len(replies) > MAX_UNACKNOWLEDGED:
+                raise LimitError(f"a session may leave {MAX_UNACKNOWLEDGED} replies unacknowledged")
             arrived = self._receive(reader, uploads) if uploads else ()
             if not connection.open:
                 raise Disconnected
             for id, result in arrived:
-                if isinstance(result, Cell):
+                if len(self.interpreter.cells) >= MAX_TENSORS:
+                    self.interpreter.fail(LimitError(f"a session may hold {MAX_TENSORS:,} tensors"), (id,))
+                elif isinstance(result, Cell):
                     self.interpreter.cells[id] = result
                 else:
                     self.interpreter.fail(result, (id,))
@@ -220,12 +236,12 @@ class Session:
 
     def _reply(self, connection: Connection, number: int, outcome: Outcome) -> None:
         if 0 <= outcome.last_ticket <= self.executor.cancelled:  # nobody is waiting for these any more
-            outcome.downloads = []
-            outcome.results = [((None, CancelledError.code, "cancelled"), None)] * len(outcome.results)
-        failures, downloads = outcome.failures, outcome.downloads
+            cancelled = (None, CancelledError.code, "cancelled"), None
+            outcome.results, outcome.downloads = [cancelled] * len(outcome.results), []
+        failures, downloads, results = outcome.failures, outcome.downloads, outcome.results
         failed = (failures[0], [failure.origin for failure in failures[1:32]]) if failures else None
         following = sum([cell.spec.nbytes for cell in downloads]) if downloads else 0
-        connection.send(wire.frame(wire.pack((number, following, failed, outcome.results))))
+        connection.send(wire.frame(wire.pack((number, following, failed, results))))
         for cell in downloads:
             for piece in self.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec):
                 connection.send(wire.PREFIX.pack(wire.BIN32, len(piece)))

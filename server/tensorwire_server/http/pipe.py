@@ -24,11 +24,19 @@ class Pipe(asyncio.StreamReaderProtocol):
         self._replied = 0  # the last batch whose reply has begun
         self._following = 0  # bytes of its data that are still to come
         self._reading = asyncio.Lock()
+        self._poll = min(POLL_SECONDS, session.engine.heartbeat / 2)  # a short lease makes clients less patient
         near, far = socket.socketpair()
         for end in near, far:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
-        session.attach(number, far)
         self._opened = asyncio.ensure_future(self._open(near))
+        session.attach(number, far, self._on_fence)
+        session.undelivered = lambda: self._following > 0
+
+    def _on_fence(self) -> None:
+        """On any thread. Replies that nobody will fetch would keep this end from ever seeing the other close."""
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            loop = self._opened.get_loop()
+            loop.call_soon_threadsafe(self._opened.add_done_callback, lambda _: self._writer.transport.abort())
 
     async def _open(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -42,7 +50,7 @@ class Pipe(asyncio.StreamReaderProtocol):
     async def has_room(self) -> bool:
         await self._opened
         try:
-            async with asyncio.timeout(POLL_SECONDS):
+            async with asyncio.timeout(self._poll):
                 with contextlib.suppress(ConnectionError):  # what the session said last can still be read
                     await self._writer.drain()
         except TimeoutError:
@@ -59,14 +67,14 @@ class Pipe(asyncio.StreamReaderProtocol):
         async with self._reading:
             try:
                 while self._replied < until or self._following:
-                    async with asyncio.timeout(POLL_SECONDS):
+                    async with asyncio.timeout(self._poll):
                         prefix = await self._reader.readexactly(wire.PREFIX.size)
                     tag, length = wire.PREFIX.unpack(prefix)
                     if self._following and tag == wire.BIN32:
-                        self._following -= length
                         while length:
                             data = await self._reader.readexactly(min(length, MIB))
                             yield prefix + data
+                            self._following -= len(data)
                             prefix, length = b"", length - len(data)
                         continue
                     header = await self._reader.readexactly(length)

@@ -1,0 +1,22 @@
+"""The `tensorwire` command, with a `tan` on the CPU that copies its operand and takes as long as a test wants."""
+
+import os
+import time
+from pathlib import Path
+
+from tensorwire_server.backends.kernels.table import kernel
+from tensorwire_server.cli import main
+
+
+@kernel("tan")
+def held(k, x):
+    folder = Path(os.environ["GATE"])
+    with open(folder / "runs", "a") as runs:
+        runs.write("x")
+    while not (folder / "open").exists():
+        time.sleep(0.005)
+    return x.copy()
+
+
+if __name__ == "__main__":
+    main()
