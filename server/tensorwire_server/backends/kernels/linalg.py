@@ -87,6 +87,8 @@ def _cholesky(k: Context, x: Array, *, upper: bool) -> Array:
 
 @kernel("solve", workspace=3, extra=lambda k, attrs: k.out.nbytes * k.inputs[0].shape[-1] * (k.out.ndim > 2))
 def _solve(k: Context, x1: Array, x2: Array) -> Array:
+    if not k.out.size:
+        return k.xp.zeros(k.out.shape, dtype=k.dtype)
     right = x2[:, None] if x2.ndim == 1 else x2
     batch = np.broadcast_shapes(x1.shape[:-2], right.shape[:-2])
     solution = _solver(k, "solve", *(k.xp.broadcast_to(x, batch + x.shape[-2:]) for x in (x1, right)))
