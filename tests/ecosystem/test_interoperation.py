@@ -171,6 +171,12 @@ def test_one_element_rounds_as_a_number_does():
             assert repr(function(tw.asarray(number))) == repr(function(number))
 
 
+def test_item_takes_a_position():
+    array = np.arange(6).reshape(2, 3).T
+    x = tw.asarray(array.T).T
+    assert (x.item(1), x.item(2, 1)) == (array.item(1), array.item(2, 1))
+
+
 def test_bytes_and_orders():
     array = sample((2, 3))
     assert tw.asarray(array).T.tobytes() == array.T.tobytes()

@@ -48,3 +48,7 @@ def test_complex_expm1(dtype):
     assert not np.signbit(found[0].real)
     x = np.array([1e-20 + 1e-20j, 1 - 2j, -30 + 1j], dtype)
     np.testing.assert_allclose(tw.expm1(tw.asarray(x)).numpy(), np.expm1(x), rtol=8 * np.finfo(dtype).eps)
+
+
+def test_solve_with_no_right_hand_sides():
+    assert_same(tw.linalg.solve(tw.eye(2), tw.ones((3, 2, 0))), np.linalg.solve(np.eye(2), np.ones((3, 2, 0))))

@@ -3,7 +3,6 @@
 It is read and written here, since the library holds each tensor whole in memory.
 """
 
-import functools
 import json
 from pathlib import Path
 from typing import IO, Any
@@ -45,12 +44,13 @@ def read(path: Path) -> tuple[dict[str, Stored], str | None]:
             raise ValueError("the file is truncated, or is not a safetensors file")
         header = json.loads(file.read(length))
     structure, stored = (header.pop(METADATA, None) or {}).get(_STRUCTURE), {}
-    opener = functools.partial(path.open, "rb")
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise InvalidTypeError(f"{brief(name)} has the dtype {brief(entry['dtype'])}, which is not supported")
         start, end = entry["data_offsets"]
-        stored[name] = Stored(tuple(entry["shape"]), _DTYPES[entry["dtype"]], opener, 8 + length + start)
+        stored[name] = Stored(
+            tuple(entry["shape"]), _DTYPES[entry["dtype"]], lambda: path.open("rb"), 8 + length + start
+        )
         if not all(type(n) is int and n >= 0 for n in (start, *entry["shape"])) or end - start != stored[name].nbytes:
             raise ValueError(f"the entry for {brief(name)} is damaged")
         if 8 + length + end > size:
