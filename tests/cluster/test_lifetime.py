@@ -86,7 +86,7 @@ def test_a_killed_worker_and_then_a_killed_scheduler():
         np.testing.assert_array_equal((here.copy_to("cluster") + computed).numpy(), DATA * 3)
 
         cluster.scheduler.kill()
-        with pytest.raises(UnavailableError, match="cannot be reached|lost a tensor"):
+        with pytest.raises(UnavailableError, match=r"cannot be reached|lost a tensor"):
             tw.sum(computed).item()
         with pytest.raises(UnavailableError, match=f"{cluster.address} cannot be reached"):
             tw.ones(3).numpy()
