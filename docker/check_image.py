@@ -37,7 +37,7 @@ source = '#include <cuda_fp16.h>\\nextern "C" __global__ void k(half* x) { *x = 
 program = nvrtc.createProgram(source, "k.cu", [], [])
 nvrtc.compileProgram(program, ["-arch=sm_90", *cupy._core.core.assemble_cupy_compiler_options(())])
 cache = pathlib.Path(os.environ["CUPY_CACHE_DIR"])
-cache.mkdir()
+cache.mkdir(exist_ok=True)
 assert (cache / "k.cubin").write_bytes(nvrtc.getCUBIN(program))
 """
 

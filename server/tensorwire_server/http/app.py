@@ -70,6 +70,7 @@ def _openapi(app: FastAPI, needs_token: bool) -> dict[str, Any]:
     """FastAPI's document, plus what it cannot see: the bodies that routes decode themselves, msgpack, and the token."""
     if app.openapi_schema is None:
         document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
+        document["servers"] = [{"url": "."}]  # relative, so that a proxy's path prefix is kept
         _, requests = models_json_schema(
             [(model, "validation") for model in models.REQUEST_MODELS], ref_template="#/components/schemas/{model}"
         )
