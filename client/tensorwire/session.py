@@ -118,7 +118,7 @@ class Session:
             self._wake.put(None)
         if len(self.queue) >= BATCH_INSTRUCTIONS or self._queued_bytes >= MIB:
             self._queued_bytes = 0
-            self.channel.flush()
+            self.channel.flush(give_way=self.write_lock._is_owned())  # type: ignore[attr-defined]
 
     def submit(self, instruction: tuple[Any, ...], nbytes: int = 0) -> None:
         if len(self.queue) >= self.threshold or self._queued_bytes >= MIB or self.channel.dead:

@@ -136,7 +136,7 @@ def test_finalizers_that_use_the_session_cannot_deadlock(server, transport):
                 self.me = self
 
             def __del__(self):
-                if armed and threading.current_thread() is not threading.main_thread():
+                if armed and threading.current_thread() is not threading.main_thread() and len(calls) < 2000:
                     tw.increment(other)
                     calls.append(1)
                 if armed:

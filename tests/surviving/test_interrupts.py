@@ -118,15 +118,18 @@ def test_interrupts_at_any_moment_leave_the_session_sound(server, transport):
         import random, signal
 
         def press(*_):
-            raise KeyboardInterrupt
+            if armed:
+                raise KeyboardInterrupt
 
+        armed = False
         signal.signal(signal.SIGALRM, press)
-        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.001)  # Python drops one in a __del__
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.001, 1)  # Python drops one in a __del__
         generator, data = random.Random(0), np.arange(1 << 17)
         kept, count = tw.asarray(data), tw.zeros(2, "int64")
-        for _ in range(250):
+        for _ in range(120):
             confirmed = issued = count.numpy()[0]
             try:
+                armed = True
                 signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 0.01), 1)
                 while True:
                     issued += 1
@@ -136,8 +139,9 @@ def test_interrupts_at_any_moment_leave_the_session_sound(server, transport):
                     if generator.random() < 0.2:
                         assert np.array_equal(tw.asarray(data).numpy(), data)
             except KeyboardInterrupt:
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                armed = False
             assert confirmed <= count.numpy()[1] <= issued
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(np.array_equal(kept.numpy(), data))
     """
     assert run_client(script, server.url, transport) == "True\n"

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from tensorwire.connection.endpoint import SILENCE_SECONDS, Endpoint, LinkDown
-from tensorwire.connection.links import HttpLink, Link, StreamLink, separate
+from tensorwire.connection.links import HttpLink, Link, StreamLink, in_background, separate
 from tensorwire.connection.outage import Outage
 from tensorwire.sites import Site, describe_site
 from tensorwire_shared import wire
@@ -35,7 +35,7 @@ from tensorwire_shared.specs import Spec
 _MAX_UNACKNOWLEDGED_BYTES = 32 * MIB
 _MAX_INSTRUCTIONS = 1 << 16
 _MAX_REMEMBERED_FAILURES = 4096
-_LOCK_SECONDS = 1.0
+_GIVE_WAY_SECONDS = 0.25
 
 # Reads the data that follows a reply's header, given its results. It is called afresh after each reconnection.
 Download = Callable[[Sequence[Any], wire.Fill], Sequence[Any]]
@@ -121,15 +121,16 @@ class Channel:
                 self.cancel()
             raise
 
-    def flush(self) -> None:
+    def flush(self, give_way: bool = False) -> None:
         """Send what is queued. Waits only if too much is unanswered.
 
-        It gives way to a thread that keeps the lock, where a finalizer may be waiting for a lock of the caller's.
+        With `give_way` it soon stops waiting for another thread, whose finalizers may need a lock of the caller's.
         """
         locked: list[bool] = []
+        seconds = _GIVE_WAY_SECONDS if give_way else -1
         try:
             try:
-                locked += map(self._lock.acquire, [True], [_LOCK_SECONDS])  # leaves Ctrl-C no gap before it is noted
+                locked += map(self._lock.acquire, [True], [seconds])  # leaves Ctrl-C no gap before it is noted
                 if locked[0] and not self._entered:
                     self._flush(None)
             finally:
@@ -176,9 +177,7 @@ class Channel:
                 self._deliver_cancel(own)
 
         if self.dead is None:
-            thread = threading.Thread(target=request, name="tensorwire-cancel", daemon=True)
-            thread.start()
-            thread.join(0.3)
+            in_background(request).acquire(timeout=0.3)
 
     def _deliver_cancel(self, endpoint: Endpoint) -> None:
         if (through := self._cancelled) > self._cancel_delivered:
@@ -278,7 +277,8 @@ class Channel:
                 self.dead = self.dead or error
                 raise
             except LinkDown as error:
-                reached, outage = self._link and self._link.reached, outage or Outage(self._endpoint.url)
+                reached = self._link.reached if self._link else None
+                outage = outage or Outage(self._endpoint.url)
                 self._drop()
                 if self._server_exited():
                     self.dead = self.dead or SessionLostError("the private server has exited, and its tensors are gone")

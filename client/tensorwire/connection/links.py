@@ -1,9 +1,9 @@
 """The two transports. Each is one numbered connection that moves bytes, and raises LinkDown when it cannot."""
 
+import _thread
 import contextlib
 import copy
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -24,6 +24,22 @@ def separate(endpoint: Endpoint) -> Endpoint:
     own = copy.copy(endpoint)
     vars(own).pop("http", None)
     return own
+
+
+def in_background(work: Callable[[], None]) -> _thread.LockType:
+    """A lock that is held until `work` is done. `Thread.start` would wait for the thread, and so for its finalizers."""
+    running = _thread.allocate_lock()
+    running.acquire()
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            running.release()
+
+    with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
+        _thread.start_new_thread(run, ())
+    return running
 
 
 def _refusal(endpoint: Endpoint, status: int, body: bytes) -> Exception:
@@ -186,8 +202,7 @@ class HttpLink:
 
     def close(self) -> None:
         # Ctrl-C may have left the pool's lock held, and closing takes it, so nobody who matters may wait for that.
-        with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
-            threading.Thread(target=self._close, name="tensorwire-close", daemon=True).start()
+        in_background(self._close)
 
     def _close(self) -> None:
         if self._response is not None:

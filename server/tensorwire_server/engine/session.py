@@ -131,13 +131,17 @@ class Session:
 
     def close(self) -> None:
         self.closed = True
-        self.cancel(_EVERYTHING)
         if self.connection is not None:
-            self.connection.fence()
+            self.connection.fence()  # first, so that the client learns of the loss and not of a cancel
+        self.cancel(_EVERYTHING)
         if self._lock.acquire(blocking=False):
             self._free()
         else:  # a kernel has to finish first
-            threading.Thread(target=lambda: self._lock.acquire() and self._free(), daemon=True).start()
+            threading.Thread(target=self._free_later, daemon=True).start()
+
+    def _free_later(self) -> None:
+        self._lock.acquire()
+        self._free()
 
     def _free(self) -> None:
         self.interpreter.cells.clear()
