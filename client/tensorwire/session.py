@@ -161,7 +161,8 @@ class Session:
         origin, code, message = failure
         site = self.channel.failed_at.get(origin)
         return from_code(
-            code, message + f" (issued at {site})" * bool(site) + f"; {others} more failed since" * bool(others)
+            code,
+            message + f" (issued at {site})" * bool(site) + f"; at least {others} more failed since" * bool(others),
         )
 
     def synchronize(self) -> None:

@@ -1,8 +1,6 @@
 """What the cluster holds, and what happens when its ops fail or its processes stop."""
 
-import _thread
 import subprocess
-import threading
 
 import httpx
 import numpy as np
@@ -12,6 +10,7 @@ from dask_processes import CHUNK, dask_cluster, eventually
 
 import tensorwire as tw
 from servers import COMMAND, clean_environment, serve
+from surviving.harness import interrupted
 from tensorwire_shared.errors import UnavailableError
 
 DATA = np.arange(4.0 * CHUNK)
@@ -63,8 +62,7 @@ def test_ctrl_c_cancels_an_op_that_waits_for_the_workers(cluster):
     for worker in cluster.workers:
         psutil.Process(worker.pid).suspend()
     try:
-        threading.Timer(0.5, _thread.interrupt_main).start()
-        with pytest.raises(KeyboardInterrupt):
+        with interrupted(lambda: cluster.ask("any(w.processing for w in s.workers.values())")):
             tw.sum(x * 2).item()
         assert (tw.ones(2, device="cpu") + 1).tolist() == [2, 2]
     finally:
@@ -79,6 +77,8 @@ def test_a_killed_worker_and_then_a_killed_scheduler():
         here = tw.asarray(DATA, device="cpu")
         tw.synchronize()
         cluster.workers[0].kill()
+        eventually(lambda: cluster.ask("len(s.workers)") == 1)
+        np.testing.assert_array_equal(here.copy_to("cluster").numpy(), DATA)  # the server may not have heard yet
         np.testing.assert_array_equal((computed + 1).numpy(), DATA * 2 + 1)
         for read in lambda: tw.sum(uploaded).item(), uploaded.numpy, large.numpy, lambda: large.copy_to("cpu"):
             with pytest.raises(UnavailableError, match="lost a tensor that it cannot compute again"):

@@ -1,14 +1,18 @@
 """What these tests share: patient waiting, a view of the server from outside, child clients and endless work."""
 
 import contextlib
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 
 import tensorwire as tw
 from servers import clean_environment, serve
@@ -23,6 +27,22 @@ def until(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def interrupted(when):
+    def press():
+        until(when)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(press)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
 
 
 _http = httpx.Client(trust_env=False, verify=False, timeout=PATIENCE, limits=httpx.Limits(max_keepalive_connections=0))

@@ -1,8 +1,5 @@
 """Ctrl-C, as a real SIGINT. Each wait here could never end by itself, so returning at all shows that it is prompt."""
 
-import contextlib
-import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,25 +8,9 @@ import pytest
 
 import tensorwire as tw
 from relay import Relay
-from surviving.harness import PATIENCE, endless, noise, run_client, state_of, status, until
+from surviving.harness import PATIENCE, endless, interrupted, noise, run_client, state_of, status, until
 
 MIB = 1 << 20
-
-
-@contextlib.contextmanager
-def interrupted(when):
-    def press():
-        until(when)
-        time.sleep(0.1)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
-        pool.submit(press)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
 
 
 def test_an_endless_loop_is_cancelled_with_what_was_queued_behind_it(server, any_session):

@@ -123,8 +123,9 @@ class Link:
             while True:
                 workers = sorted(self.workers)
                 chosen = [workers[next(self._turn) % len(workers)]] if workers else None
-                with contextlib.suppress(TimeoutError):  # that worker is gone, or has paused to spill
+                with contextlib.suppress(KeyError, TimeoutError):  # that worker is gone, or has paused to spill
                     return await self.client.scatter(block, chosen, hash=False, timeout=1, asynchronous=True)
+                await asyncio.sleep(0.01)
 
         return self.start(scatter)
 
