@@ -267,3 +267,16 @@ def test_what_cannot_be_traced_says_why_and_changes_nothing(session, fn, message
 def test_an_unhashable_argument_is_named(session):
     with pytest.raises(TypeError, match=r"options\[1\] is static.*Settings"):
         tw.jit(lambda x, options: x)(tw.ones(1), [1, Settings(2)])
+
+
+def test_captured_tensors_decide_the_session(server, session):
+    count = tw.zeros(2)
+
+    @tw.jit
+    def step(by):
+        count[...] += by
+        return count * tw.asarray([1.0, 10.0])
+
+    with tw.connect(server.url):
+        assert [step(np.ones(2)).tolist() for _ in range(2)] == [[1, 10], [2, 20]]
+    assert step(np.ones(2)).tolist() == [3, 30]

@@ -11,8 +11,8 @@ import numpy as np
 from tensorwire import tree
 from tensorwire.autograd.functional import differentiating
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import grad_enabled, scope
-from tensorwire.session import Session, current_session
+from tensorwire.scope import grad_enabled, scope, setting
+from tensorwire.session import Session, current_session, home
 from tensorwire.static.compiled import NUMBERS, kind_of
 from tensorwire.static.region import FixedFloat
 from tensorwire.static.tracing import FloatsRead, Trace, argument_names, name_of
@@ -88,6 +88,11 @@ def jit(fn: Callable[_P, _R]) -> Callable[_P, _R]:
             log.info("%s runs op by op, because %s", name_of(fn), obstacle)
             return fn(*args, **kwargs)
         assert sources is not None
+        if first is None and home.get() is None:  # what it captures decides the session, as it does eagerly
+            for source in sources:
+                if source._value.owner is not session:
+                    with setting(home, source._value.owner):
+                        return call(*args, **kwargs)
         return trace(arguments, leaves, sources)
 
     return call
