@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,6 +79,9 @@ def item_writes(setting: Setting) -> Iterator[Row]:
 
 def importing(setting: Setting) -> Iterator[Row]:
     def run(module: str) -> None:
-        subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+        """With cached bytecode, as an installed package has, whatever the environment says."""
+        subprocess.run([sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", f"import {module}"], check=True)
 
-    yield paired(lambda: run("tensorwire"), lambda: run("numpy")).at_most("`import tensorwire`", "`import numpy`", 2.5)
+    with tempfile.TemporaryDirectory() as cache:
+        times = paired(lambda: run("tensorwire"), lambda: run("numpy"))
+    yield times.at_most("`import tensorwire`", "`import numpy`", 2.5)
