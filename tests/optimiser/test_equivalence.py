@@ -56,7 +56,7 @@ def plain(place):
         yield running
 
 
-@pytest.mark.parametrize(("shape", "count"), [((3, 16), 40), ((257, 301), 40), ((2, 600_001), 4)])
+@pytest.mark.parametrize(("shape", "count"), [((3, 16), 40), ((256, 256), 30), ((257, 301), 30), ((2, 600_001), 4)])
 def test_optimisations_change_no_bit(server, plain, shape, count):
     for seed in range(count):
         expected = results(plain.url, seed, shape, lambda fn: fn)

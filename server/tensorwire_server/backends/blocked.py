@@ -14,10 +14,11 @@ import numpy as np
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.base import Array, Group, Kernel
-from tensorwire_shared.limits import KIB
+from tensorwire_shared.limits import KIB, MIB
 
 MIN_ELEMENTS = 1 << 16
 BLOCK_BYTES = 256 * KIB
+PARALLEL_BLOCK_BYTES = MIB  # threads take the interpreter lock between kernels, and smaller blocks queue for it
 # Below this, waking a thread costs more than it saves. It also keeps the updates of a small model, which come between
 # matrix products, from competing with BLAS's threads, which spin for a while after each.
 PARALLEL_ELEMENTS = 1 << 20
@@ -45,13 +46,15 @@ class Blocked:
     def __init__(self, group: Group) -> None:
         specs, count, last_use = group.specs, len(group.inputs), group.last_uses()
         self._shape, self._size = specs[-1].shape, specs[-1].size
-        self._elements = BLOCK_BYTES // max(spec.dtype.itemsize for spec in specs if spec.size > 1)
+        self._helpers = _HELPERS * (self._size >= PARALLEL_ELEMENTS)
+        nbytes = PARALLEL_BLOCK_BYTES if self._helpers else BLOCK_BYTES
+        self._elements = nbytes // max(spec.dtype.itemsize for spec in specs if spec.size > 1)
         self._out_dtypes = [specs[slot].dtype for slot in group.outputs]
         self._large = [n for n, spec in enumerate(group.inputs) if spec.size > 1]
-        self._has_integers = any(spec.weak and spec.kind == "i" for spec in group.inputs)
+        self._integers = [n for n, spec in enumerate(group.inputs) if spec.weak and spec.kind == "i"]
         # The registers are the inputs, then the outputs, then scratch blocks.
         self._scratch: list[Any] = []
-        self._steps: list[tuple[Any, bool, list[int], int]] = []
+        self._steps: list[tuple[Any, Any, bool, list[int], int]] = []
         register = {slot: slot for slot in range(count)} | {slot: count + n for n, slot in enumerate(group.outputs)}
         first_scratch = len(register)
         free: dict[Any, list[int]] = {}
@@ -66,9 +69,13 @@ class Blocked:
                 register[slot] = first_scratch + len(self._scratch)
                 self._scratch.append(dtype)
             fn = kernel.raw or kernel.fn
-            self._steps.append((fn, isinstance(fn, np.ufunc), [register[n] for n in operands], register[slot]))
+            sources = [register[n] for n in operands]
+            self._steps.append((fn, kernel.fn, isinstance(fn, np.ufunc), sources, register[slot]))
 
     def __call__(self, arrays: Sequence[Array], outs: Sequence[Array | None]) -> list[Array]:
+        may_overflow = not all([0 <= arrays[n] < 128 for n in self._integers])
+        if self._size <= self._elements and not may_overflow:
+            return self._at_once(arrays, outs)
         results = [np.empty(self._shape, dtype) if out is None else out for out, dtype in zip(outs, self._out_dtypes)]
         flat = all(arrays[n].shape == self._shape and arrays[n].flags.c_contiguous for n in self._large)
         shape = (self._size,) if flat else self._shape
@@ -76,10 +83,10 @@ class Blocked:
         for n in self._large:
             wholes[n] = arrays[n].reshape(-1) if flat else np.broadcast_to(arrays[n], shape)
         wholes += [result.reshape(shape) for result in results]
-        if self._has_integers:  # one that does not fit must fail before any storage is overwritten
+        if may_overflow:  # an integer that does not fit must fail before any storage is overwritten
             self._work(wholes, iter([(slice(0),)]))
         cuts = iter(list(_cuts(shape, self._elements)))  # a list's iterator can be shared between threads
-        helpers = [_pool.submit(self._work, wholes, cuts) for _ in range(_HELPERS * (self._size >= PARALLEL_ELEMENTS))]
+        helpers = [_pool.submit(self._work, wholes, cuts) for _ in range(self._helpers)]
         try:
             self._work(wholes, cuts)
         finally:
@@ -87,6 +94,14 @@ class Blocked:
                 if not helper.cancel():  # if the pool is busy with another session's work, this thread does it all
                     helper.result()
         return results
+
+    def _at_once(self, arrays: Sequence[Array], outs: Sequence[Array | None]) -> list[Array]:
+        """A single block needs no cutting up, and no copy of a result."""
+        registers = [*arrays, *outs, *[None] * len(self._scratch)]
+        for _, fn, is_ufunc, sources, target in self._steps:
+            operands = [registers[n] for n in sources]
+            registers[target] = fn(*operands, out=registers[target]) if is_ufunc else fn(*operands)
+        return registers[len(arrays) : len(arrays) + len(outs)]
 
     def _work(self, wholes: list[Any], cuts: Iterator[tuple[Any, ...]]) -> None:
         count, shape = len(wholes), None
@@ -100,7 +115,7 @@ class Blocked:
             if block.shape != shape:
                 shape = block.shape
                 registers[count:] = [buffer[: block.size].reshape(shape) for buffer in buffers]
-            for fn, is_ufunc, sources, target in self._steps:
+            for fn, _, is_ufunc, sources, target in self._steps:
                 if is_ufunc:
                     fn(*[registers[n] for n in sources], out=registers[target])
                 else:

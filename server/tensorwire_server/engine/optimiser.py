@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorwire_server.engine.fusion import Node, fuse
@@ -44,36 +44,41 @@ def schedule(planner: Planner, bound: Bound) -> tuple[list[Node], dict[Hashable,
 def _fused(nodes: Sequence[Node], results: Sequence[Hashable]) -> list[Node]:
     uses = Counter(itertools.chain(results, *(node.inputs for node in nodes)))
     scheduled: list[Node] = []
-    members: list[Node] = []
-    made: set[Hashable] = set()
     cache: dict[Any, Plan] = {}
-
-    def close() -> None:
-        kind = members[0].plan.group if members else None
+    for members in _runs(itertools.chain.from_iterable(_runs(nodes))):  # again, to join those that went first
+        kind = members[0].plan.group
         if kind is None or len(members) < kind.least:
-            scheduled.extend(members)
+            scheduled += members
         else:
             inside = Counter(name for member in members for name in member.inputs)
-            scheduled.append(fuse(members, {name for name in made if uses[name] > inside[name]}, cache))
-        members.clear()
-        made.clear()
-
-    for node in nodes:
-        kind = node.plan.group
-        if members and kind != members[0].plan.group:
-            if _can_go_first(node, members[0]) and made.isdisjoint(node.inputs):
-                scheduled.append(node)
-                continue
-            close()
-        members.append(node)
-        made.update(node.outputs)
-        if kind is None or len(members) == kind.most:
-            close()
-    close()
+            wanted = {name for member in members for name in member.outputs if uses[name] > inside[name]}
+            scheduled.append(fuse(members, wanted, cache))
     return scheduled
 
 
-def _can_go_first(node: Node, member: Node) -> bool:
-    """Arithmetic on a learning rate, say, should not cut a chain in two."""
-    trifling = node.plan.control is None and all(spec.size <= 1 for spec in node.plan.outputs)
-    return node.plan.outputs[0].weak or (not member.plan.brief and (trifling or node.plan.quick))
+def _runs(nodes: Iterable[Node]) -> Iterator[list[Node]]:
+    """Neighbours of one kind."""
+    members: list[Node] = []
+    made: set[Hashable] = set()
+    for node in nodes:
+        kind = node.plan.group
+        if members and kind != members[0].plan.group:
+            if _can_go_first(node.plan, members[0].plan) and made.isdisjoint(node.inputs):
+                yield [node]
+                continue
+            yield members
+            members, made = [], set()
+        members.append(node)
+        made.update(node.outputs)
+        if kind is None or len(members) == kind.most:
+            yield members
+            members, made = [], set()
+    if members:
+        yield members
+
+
+def _can_go_first(plan: Plan, member: Plan) -> bool:
+    """A view, or arithmetic on a learning rate, should not cut a chain in two."""
+    trifling = plan.control is None and all(spec.size <= 1 for spec in plan.outputs)
+    is_view = plan.brief and plan.view is not None
+    return plan.outputs[0].weak or is_view or (not member.brief and (trifling or plan.quick))

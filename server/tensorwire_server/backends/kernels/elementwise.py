@@ -3,12 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.kernels.table import Context, always, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.elementwise import whole_step
 from tensorwire_shared.scalar import Scalar
+
+_MANY = 4096
+_UNSIGNED = {dtype.itemsize: dtype for dtype in (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64)}
 
 
 @kernel("pow", kinds="i")
@@ -52,7 +57,16 @@ def _part(k: Context, x: Array) -> Array:
 
 @kernel("where")
 def _where(k: Context, condition: Any, x1: Any, x2: Any) -> Array:
-    return k.xp.where(k.cast(condition, dtypes.bool_), k.cast(x1), k.cast(x2))
+    condition, x1, x2 = k.cast(condition, dtypes.bool_), k.cast(x1), k.cast(x2)
+    if k.xp is not np or condition.size < _MANY or k.dtype.itemsize > 8:
+        return k.xp.where(condition, x1, x2)
+    # NumPy branches on each element, which is ten times as slow on a mask without a pattern. This selects the bits.
+    bits = _UNSIGNED[k.dtype.itemsize]
+    x1, x2, out = x1.view(bits), x2.view(bits), np.empty(np.broadcast(condition, x1, x2).shape, bits)
+    if not x2.ndim and not x2:
+        return np.multiply(x1, condition, out=out).view(k.dtype)
+    np.multiply(np.bitwise_xor(x1, x2, out=out), condition, out=out)
+    return np.bitwise_xor(out, x2, out=out).view(k.dtype)
 
 
 @kernel("clip", workspace=1)
