@@ -13,7 +13,7 @@ def test_where_keeps_every_bit(session, dtype, rows):
     rng = np.random.default_rng(0)
     mask = rng.random((rows, 100)) < 0.5
     noise = np.frombuffer(rng.bytes(2 * mask.size * dtype.itemsize), np.uint8)
-    x, y = (noise & 1 if dtype == bool else noise).view(dtype).reshape(2, rows, 100)
+    x, y = (noise & 1 if dtype == tw.bool else noise).view(dtype).reshape(2, rows, 100)
     zero, negative_zero = np.zeros((), dtype), np.array(-0.0).astype(dtype)
     for operands in (mask, x, y), (mask.T, x.T, y[:, 0]), (mask, x, zero), (mask, x, negative_zero), (mask, zero, y):
         actual, expected = tw.where(*map(tw.asarray, operands)).numpy(), np.where(*operands)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from tensorwire.connection.endpoint import Endpoint, LinkDown
 from tensorwire_shared.errors import ProtocolError
 from tensorwire_shared.limits import KIB, MIB
+from tensorwire_shared.polling import polling
 from tensorwire_shared.wire import UPGRADE_TOKEN
 
 _SMALLEST_BODY = 32 * KIB
@@ -80,6 +81,8 @@ class StreamLink:
                 if response.status != 101:
                     raise _refusal(endpoint, response.status, response.read())
             self.reached: float | None = time.monotonic()
+            # TLS may hold bytes that the socket no longer shows.
+            self._receive = sock.recv_into if endpoint.secure else polling(sock.fileno(), sock.recv_into)
             self._socket, sock = sock, None
         except (OSError, http.client.HTTPException) as error:
             if hasattr(error, "code"):  # ours, and also a PermissionError
@@ -106,7 +109,7 @@ class StreamLink:
     def receive(self, target: memoryview) -> int:
         while True:
             try:
-                count = self._socket.recv_into(target)
+                count = self._receive(target)
             except OSError as error:
                 self._bear(error)
                 continue

@@ -73,7 +73,7 @@ class Blocked:
             self._steps.append((fn, kernel.fn, isinstance(fn, np.ufunc), sources, register[slot]))
 
     def __call__(self, arrays: Sequence[Array], outs: Sequence[Array | None]) -> list[Array]:
-        may_overflow = not all([0 <= arrays[n] < 128 for n in self._integers])
+        may_overflow = any(not 0 <= arrays[n] < 128 for n in self._integers)
         if self._size <= self._elements and not may_overflow:
             return self._at_once(arrays, outs)
         results = [np.empty(self._shape, dtype) if out is None else out for out, dtype in zip(outs, self._out_dtypes)]

@@ -18,6 +18,7 @@ from tensorwire_server.engine.users import User
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, SessionLostError, TensorwireError, brief
 from tensorwire_shared.limits import MAX_TENSORS, MAX_UNACKNOWLEDGED
+from tensorwire_shared.polling import polling
 from tensorwire_shared.specs import Spec, spec_from_wire
 
 if TYPE_CHECKING:
@@ -40,11 +41,14 @@ class Connection:
         self.transferring = False  # between a batch's header and the end of its reply
         self.heard = 0.0  # when bytes last arrived; 0 once they have been answered
         self.open = True
+        # Otherwise it is one of a pair, fed by the event loop, which needs the interpreter lock.
+        is_direct = sock.family in (socket.AF_INET, socket.AF_INET6)
+        self._receive = polling(sock.fileno(), sock.recv_into) if is_direct else sock.recv_into
 
     def receive(self, target: memoryview) -> int:
         self.waiting = True
         try:
-            count = self._socket.recv_into(target)
+            count = self._receive(target)
         except OSError:
             count = 0
         self.waiting = False
