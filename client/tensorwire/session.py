@@ -232,6 +232,8 @@ class Session:
                     channel.flush_if_free(settled=now == seen)
                 except Exception:  # the next wait meets the same trouble, and has someone to tell
                     time.sleep(0.1)
+            if idle and channel.entered:  # a long wait: each tick would take a core from a kernel on this machine
+                idle = _TICKS_BEFORE_REST
             seen = now
         self.threshold = 0
 

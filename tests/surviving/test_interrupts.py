@@ -62,7 +62,7 @@ def test_a_full_queue_can_be_interrupted(server, any_session):
     def stuck():
         seen = issued[0]
         time.sleep(0.5)
-        return issued[0] == seen and any_session.channel._entered
+        return issued[0] == seen and any_session.channel.entered
 
     with interrupted(stuck):
         while True:

@@ -73,7 +73,7 @@ class Channel:
         self.sealed = 0
         self._endpoint, self._path, self._server_exited = endpoint, path, server_exited
         self._lock = threading.RLock()
-        self._entered = False
+        self.entered = False  # a thread is sending, or waiting for a reply
         self._packer = msgpack.Packer()
         self._batches: dict[int, _Batch] = {}
         self._sent = self._answered = self._held_bytes = self._connections = 0
@@ -95,12 +95,12 @@ class Channel:
         """Send what is queued and the queries, and wait for their results."""
         try:
             with self._lock:
-                if self._entered:
+                if self.entered:
                     raise UnsupportedError(
                         "a finalizer or signal handler cannot wait for the session that it interrupted"
                     )
                 try:
-                    self._entered = True
+                    self.entered = True
                     if self._torn:
                         self._abandon()
                     self._torn = True
@@ -111,7 +111,7 @@ class Channel:
                     self._torn = False
                     return batch.results
                 finally:
-                    self._entered = False
+                    self.entered = False
                     if self._torn:
                         self._abandon()
         except (TensorwireError, MemoryError):
@@ -131,7 +131,7 @@ class Channel:
         try:
             try:
                 locked += map(self._lock.acquire, [True], [seconds])  # leaves Ctrl-C no gap before it is noted
-                if locked[0] and not self._entered:
+                if locked[0] and not self.entered:
                     self._flush(None)
             finally:
                 if locked == [True]:
@@ -142,7 +142,7 @@ class Channel:
 
     def _flush(self, count: int | None) -> None:
         try:
-            self._entered = True
+            self.entered = True
             if self._torn:
                 self._abandon()
             if self._doubted == self._connections:
@@ -153,7 +153,7 @@ class Channel:
             self._pump()
             self._torn = False
         finally:
-            self._entered = False
+            self.entered = False
             if self._torn:
                 self._abandon()
 
@@ -206,7 +206,7 @@ class Channel:
     def close(self, reason: TensorwireError, forked: bool = False) -> None:
         self.dead = self.dead or reason
         if forked:  # whichever thread held the lock does not exist here
-            self._lock, self._entered = threading.RLock(), False
+            self._lock, self.entered = threading.RLock(), False
             if self.transport == "http":  # nor may its pool be touched; closing our copy of a socket is harmless
                 self._inherited, self._link = self._link, None
         if self._lock.acquire(blocking=False):  # otherwise its holder drops the link on seeing `dead`

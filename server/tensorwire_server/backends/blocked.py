@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.base import Array, Group, Kernel
+from tensorwire_shared.dtypes import DType
 from tensorwire_shared.limits import KIB, MIB
 
 MIN_ELEMENTS = 1 << 16
@@ -23,8 +24,15 @@ PARALLEL_BLOCK_BYTES = MIB  # threads take the interpreter lock between kernels,
 # matrix products, from competing with BLAS's threads, which spin for a while after each.
 PARALLEL_ELEMENTS = 1 << 20
 
+_LINE_BYTES = 64
 _HELPERS = machine.cpu_count() - 1
 _pool = ThreadPoolExecutor(max(1, _HELPERS), "blocks", lambda: np.seterr(all="ignore"))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array that starts on a cache line. NumPy's large ones start 16 bytes in, which slows BLAS by a few percent."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _LINE_BYTES)
 
 
 def can_block(kernel: Kernel) -> bool:
@@ -76,7 +84,9 @@ class Blocked:
         may_overflow = any(not 0 <= arrays[n] < 128 for n in self._integers)
         if self._size <= self._elements and not may_overflow:
             return self._at_once(arrays, outs)
-        results = [np.empty(self._shape, dtype) if out is None else out for out, dtype in zip(outs, self._out_dtypes)]
+        results = [
+            aligned_empty(self._shape, dtype) if out is None else out for out, dtype in zip(outs, self._out_dtypes)
+        ]
         flat = all(arrays[n].shape == self._shape and arrays[n].flags.c_contiguous for n in self._large)
         shape = (self._size,) if flat else self._shape
         wholes = [x.reshape(()) if isinstance(x, np.ndarray) and x.size == 1 else x for x in arrays]
@@ -107,7 +117,7 @@ class Blocked:
         count, shape = len(wholes), None
         cut_up = [*self._large, *range(count - len(self._out_dtypes), count)]
         registers = list(wholes)
-        buffers = [np.empty(min(self._elements, self._size), dtype) for dtype in self._scratch]
+        buffers = [aligned_empty((min(self._elements, self._size),), dtype) for dtype in self._scratch]
         for cut in cuts:
             for n in cut_up:
                 registers[n] = wholes[n][cut]

@@ -9,9 +9,12 @@ import numpy as np
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.blocked import Blocked, can_block
+from tensorwire_server.backends.blocked import Blocked, aligned_empty, can_block
+from tensorwire_server.backends.direct import direct
+from tensorwire_server.backends.lowering import lower
 from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import wire
+from tensorwire_shared.calls import Call
 from tensorwire_shared.limits import KIB
 from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
@@ -36,6 +39,11 @@ class CpuBackend(Backend):
     def capacity(self) -> int:
         return machine.memory_bytes() * 3 // 4 // self._siblings
 
+    def own_kernel(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
+        kernel = lower(self, call, inputs, outputs)
+        kernel.fn = direct(self, kernel) or kernel.fn
+        return kernel
+
     def group(self, kernel: Kernel) -> GroupKind | None:
         return GroupKind(self.place, 1, 64, kernel.outputs[0].shape) if can_block(kernel) else None
 
@@ -43,7 +51,7 @@ class CpuBackend(Backend):
         return Blocked(group) if kind.elementwise else stepwise(group)
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
-        out = np.empty(spec.shape, spec.dtype)
+        out = aligned_empty(spec.shape, spec.dtype)
         fill(wire.bytes_of(out))
         return out
 

@@ -79,10 +79,24 @@ class Executor:
         if outputs[0].weak:
             return [Cell(plan.fn(*arrays), outputs[0])]
         account = self.accounts[plan.backend.place]
+        if plan.view is not None and plan.view(arrays[0]):
+            data = plan.fn(*arrays)
+            if plan.backend.shares(data, arrays[0]):
+                return [Shared(data, outputs[0], cells[0])]
+            del data
+        elif plan.plain and not plan.donors:
+            spec = outputs[0]
+            self.reserve(account, plan.workspace + spec.nbytes, spec)
+            try:
+                data = plan.fn(*arrays)
+            except BaseException:
+                account.charge(-spec.nbytes)
+                raise
+            finally:
+                account.charge(-plan.workspace)
+            return [Stored(data, spec, account, spec.nbytes)]
         donors = _donors(plan, cells, spare) if plan.donors else [None] * len(outputs)
         needed = plan.workspace + sum([spec.nbytes for spec, donor in zip(outputs, donors) if donor is None])
-        if plan.view is not None and plan.view(arrays[0]):
-            needed = 0
         self.reserve(account, needed, outputs[0])
         try:
             if plan.into is not None:

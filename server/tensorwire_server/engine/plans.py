@@ -28,7 +28,8 @@ class Plan:
     workspace: int = 0
     view: Callable[[Array], bool] | None = None
     brief: bool = False  # over in microseconds
-    quick: bool = False  # brief, and gives one new array
+    plain: bool = False  # `fn` gives one new array, of a known size
+    quick: bool = False  # brief and plain
     ops: int = 1  # how many it stands for
     group: GroupKind | None = None
     control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
@@ -64,7 +65,8 @@ class Planner:
         )
         touched = max(kernel.workspace, *(spec.nbytes for spec in inputs + outputs))
         plan.brief = backend.quick_bytes >= (0 if kernel.view and call.name != "reshape" else touched)
-        plan.quick = plan.brief and len(outputs) == 1 and not (kernel.view or call.op.dynamic or out.weak)
+        plan.plain = len(outputs) == 1 and not (kernel.view or call.op.dynamic or out.weak)
+        plan.quick = plan.brief and plan.plain
         if self.optimise and kernel.mutate and backend.has_views:
             mutate = backend.launch(kernel.mutate)
             plan.donors = [[0]]

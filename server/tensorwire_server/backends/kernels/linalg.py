@@ -13,7 +13,7 @@ from tensorwire_shared.ops.fft import transform_sizes
 from tensorwire_shared.ops.linalg import parse_einsum
 
 # NumPy's matrix functions keep the interpreter lock, however long they take, if the result is this small.
-_FEW = 500
+FEW = 500
 
 
 @kernel("matmul", extra=cast_bytes)
@@ -22,7 +22,7 @@ def matmul(k: Context, x1: Array, x2: Array) -> Array:
     if x1.ndim > 2 and x2.ndim == 2 and x1.size and k.backend.has_views and x1.flags.c_contiguous:
         # One large product is much faster than a stack of small ones.
         return (x1.reshape(-1, x1.shape[-1]) @ x2).reshape(*x1.shape[:-1], x2.shape[1])
-    if k.xp is np and k.out.size <= _FEW and max(x1.ndim, x2.ndim) <= 2 and x1.size > 1 << 20:
+    if k.xp is np and k.out.size <= FEW and max(x1.ndim, x2.ndim) <= 2 and x1.size > 1 << 20:
         return np.dot(x1, x2)
     return x1 @ x2
 
@@ -39,7 +39,7 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
 
 @kernel("inv", "det", "slogdet", "eigvalsh", "eigh", "eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
 def _decompose(k: Context, x: Array, **options: Any) -> Any:
-    if "det" in k.name and k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= _FEW:
+    if "det" in k.name and k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= FEW:
         sign, log = _slogdet_by_lu(x)
         return sign * np.exp(log) if k.name == "det" else (sign, log)
     if k.name == "qr" and _is_long_and_thin(k, x):
@@ -48,7 +48,7 @@ def _decompose(k: Context, x: Array, **options: Any) -> Any:
 
 
 def _is_long_and_thin(k: Context, x: Array) -> bool:
-    return bool(k.xp is np and x.ndim == 2 and min(x.shape) <= _FEW and x.size > 1 << 20)
+    return bool(k.xp is np and x.ndim == 2 and min(x.shape) <= FEW and x.size > 1 << 20)
 
 
 def _qr_by_scipy(k: Context, x: Array, mode: str) -> Any:
