@@ -8,6 +8,7 @@ Face's distilbert/distilgpt2 (Apache-2.0), a download of about 340 MB that is ke
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
@@ -22,6 +23,7 @@ from tokenizers import Tokenizer
 
 import tensorwire as tw
 
+TOKENS_PER_READ = 4
 SETTLE_SECONDS = 0.5  # BLAS threads spin for a while after their last product, and would slow the other process
 
 
@@ -90,12 +92,15 @@ class GPT2:
             ids, positions = self.step(ids, positions, caches)
             yield ids
 
+    def tokens(self, prompt, count):
+        """Exactly `count` tokens. Reading a few is the only wait for the server."""
+        steps = self.steps(prompt, count)
+        while few := list(itertools.islice(steps, TOKENS_PER_READ)):
+            yield from self.xp.concat(few).tolist()
+
     def generate(self, prompt, count):
-        """Up to `count` tokens, ending before the end-of-text token. Reading one is the only wait for the server."""
-        for step in self.steps(prompt, count):
-            if (token := step.item()) == self.config["eos_token_id"]:
-                return
-            yield token
+        """Up to `count` tokens, ending before the end-of-text token."""
+        return itertools.takewhile(lambda token: token != self.config["eos_token_id"], self.tokens(prompt, count))
 
 
 def model_file(model, name):
@@ -105,7 +110,7 @@ def model_file(model, name):
 def timed(model, prompt, count):
     time.sleep(SETTLE_SECONDS)
     start = time.perf_counter()
-    tokens = [step.item() for step in model.steps(prompt, count)]
+    tokens = list(model.tokens(prompt, count))
     return tokens, time.perf_counter() - start
 
 

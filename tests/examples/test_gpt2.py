@@ -83,7 +83,7 @@ def gpt2(server):
     return run
 
 
-def test_it_generates_the_greedy_tokens_at_one_round_trip_each(gpt2, tmp_path, place):
+def test_it_generates_the_greedy_tokens_at_one_round_trip_for_four(gpt2, tmp_path, place):
     expected = greedy(write_model(tmp_path))
     assert len(set(expected[len(PROMPT) :])) > 4, "a model that repeats itself would hide a broken cache"
     run = gpt2(tmp_path, "--tokens", COUNT, "--compare", "--repeats", 1)
@@ -93,7 +93,7 @@ def test_it_generates_the_greedy_tokens_at_one_round_trip_each(gpt2, tmp_path, p
     assert generated == text(expected)
     assert report["place"] == place
     assert report["same tokens as NumPy"] == "yes"
-    assert report["round trips per token"] == "1.00"
+    assert report["round trips per token"] == f"{-(-COUNT // 4) / COUNT:.2f}"
     assert float(report["speed ratio"].split()[0]) >= 0
 
 

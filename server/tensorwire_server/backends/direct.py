@@ -1,4 +1,4 @@
-"""CPU kernels that come down to one call into NumPy, once their specs are known.
+"""CPU kernels without the wrappers that their specs make needless.
 
 Between two large matrix products the caches are cold, and each layer of Python around a kernel costs microseconds.
 """
@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Backend, Kernel
-from tensorwire_server.backends.kernels import Context
+from tensorwire_server.backends.kernels import KERNELS, Context
 from tensorwire_server.backends.kernels.indexing import key_of
 from tensorwire_server.backends.kernels.linalg import FEW
 from tensorwire_shared import dtypes
+
+# Given operands of the result's dtype, these give a new array of exactly its spec, so nothing needs checking after.
+_EXACT = frozenset(("layer_norm", "gelu", "relu", "sigmoid", "silu", "softmax", "log_softmax", "attention_weights"))
 
 
 def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
@@ -23,6 +26,10 @@ def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
     if name == "matmul":
         alike = inputs[0].dtype == inputs[1].dtype and out.dtype not in dtypes.HALVES
         return np.matmul if alike and out.size > FEW and not inputs[0].ndim > inputs[1].ndim == 2 else None
+    context = Context(backend, name, inputs, out, out.dtype)
+    if name in _EXACT and out.ndim and out.size and inputs[0].dtype == out.dtype in (dtypes.float32, dtypes.float64):
+        alike = all(spec.weak or spec.dtype in (out.dtype, dtypes.bool_) for spec in inputs)
+        return functools.partial(KERNELS[name].fn, context, **attrs) if alike and not kernel.call.variables else None
     if kernel.view is None or kernel.call.variables:
         return None
     if name == "reshape":
@@ -30,7 +37,6 @@ def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
     if name == "permute_dims" and out.ndim:
         return operator.methodcaller("transpose", attrs["axes"])
     if name == "getitem":
-        context = Context(backend, name, inputs, out, out.dtype)
         key = functools.lru_cache(8)(functools.partial(key_of, context, inputs[0].shape, attrs["index"]))
         return (lambda x, *positions: x[key(positions)]) if inputs[1:] else operator.itemgetter(key(()))
     return None

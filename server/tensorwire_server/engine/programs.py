@@ -44,6 +44,9 @@ class Executable:
         nodes, self._constants, self._results = schedule(planner, bound)
         self._params = bound.params
         self._steps = _with_lifetimes(nodes, self._params, self._results)
+        taken = {step.inputs[n] for step in self._steps for ns in step.plan.donors for n in step.spare.intersection(ns)}
+        taken.update(self._results)
+        self.only_reads = [param not in taken for param in self._params]  # such an input needs no share
 
     def run(self, executor: Executor, inputs: list[Cell], lent: Collection[Cell] = ()) -> list[Cell]:
         """Takes over `inputs`, and may overwrite them: pass a share of what must last.
@@ -165,7 +168,11 @@ class Defined:
                 if len(self._bindings) >= _MAX_BINDINGS:
                     del self._bindings[next(iter(self._bindings))]
                 self._bindings[key] = executable
-        shares = _shares(inputs)
+        written = {inputs[n] for n in replaced}  # if one is read under another name too, its share count must show it
+        shares = [
+            cell if only_read and cell not in written else cell.share()
+            for cell, only_read in zip(inputs, executable.only_reads)
+        ]
         lent = {shares[n]: inputs[n] for n in replaced if isinstance(inputs[n], Stored)}
         return [lent.get(cell, cell) for cell in executable.run(executor, shares, lent)]
 
