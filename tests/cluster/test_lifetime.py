@@ -46,6 +46,8 @@ def test_a_failure_is_deferred_names_its_line_and_keeps_the_old_value(cluster):
         tw.synchronize()
     assert independent.tolist() == [1, 2, 3]
     np.testing.assert_array_equal(x.numpy(), DATA)
+    del x, powers, independent
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
 
 
 def test_memory_is_checked_before_the_workers_see_anything(cluster):
@@ -69,6 +71,8 @@ def test_ctrl_c_cancels_an_op_that_waits_for_the_workers(cluster):
         for worker in cluster.workers:
             psutil.Process(worker.pid).resume()
     assert tw.sum(x).item() == DATA.sum()
+    del x
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
 
 
 def test_a_killed_worker_and_then_a_killed_scheduler():
@@ -137,3 +141,12 @@ def test_a_cluster_that_cannot_be_used_is_one_clear_line(flags, message):
     assert run.returncode != 0
     assert message in run.stderr
     assert len(run.stderr.splitlines()) == 1
+
+
+def test_an_op_reads_uploaded_chunks_under_their_own_keys(cluster):
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
+    uploaded = tw.asarray(DATA)
+    centred = uploaded - tw.mean(uploaded)
+    tw.synchronize()
+    assert cluster.ask("sum(key[0].startswith('tensorwire') and len(key) == 2 for key in s.tasks)") == 4
+    np.testing.assert_array_equal(centred.numpy(), DATA - DATA.mean())

@@ -5,7 +5,6 @@ as on any place. Neighbouring ops are grouped into one graph, whose intermediate
 """
 
 import math
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -100,9 +99,9 @@ class ClusterBackend(Backend):
             return held  # type: ignore[no-any-return]
 
     def _without_history(self, x: Array) -> Array:
-        client, name = self._link.client, uuid.uuid4().hex
+        client = self._link.client
         old = {future.key: future for future in futures_of(x)}
-        new = [Future(f"tensorwire-{name}{n}", client) for n in range(x.npartitions)]
+        new = [Future(key, client) for key in chunks.new_keys(x.chunks)]
         keeping = [
             client.submit(tasks.keep_as, old[x.name, *index], future.key, client.id, pure=False)
             for index, future in zip(np.ndindex(x.numblocks), new)
@@ -124,10 +123,10 @@ class ClusterBackend(Backend):
         sending: deque[Any] = deque()
         futures = []
         with link.using():
-            for shape in chunks.shapes(cuts):
+            for key, shape in zip(chunks.new_keys(cuts), chunks.shapes(cuts)):
                 chunk = np.empty(shape, spec.dtype)
                 fill(wire.bytes_of(chunk))
-                sending.append(link.send(chunk))
+                sending.append(link.send(key, chunk))
                 if len(sending) == _IN_FLIGHT:
                     futures.append(link.finish(sending.popleft()))
             futures += map(link.finish, sending)

@@ -18,6 +18,7 @@ from dask.task_spec import Task, TaskRef
 from tensorwire_server.backends.base import Array
 from tensorwire_shared.dtypes import DType
 
+Key = tuple[Any, ...]  # an array's name, and a chunk's index
 Chunks = tuple[tuple[int, ...], ...]  # for each axis, the lengths that it is cut into
 
 
@@ -45,20 +46,24 @@ def references(x: Array) -> list[Any]:
     return [TaskRef((x.name, *index)) for index in np.ndindex(x.numblocks)]
 
 
+def new_keys(chunks: Chunks) -> list[Key]:
+    """For the chunks of a new array, in C order."""
+    name = f"tensorwire-{uuid.uuid4().hex}"
+    return [(name, *index) for index in np.ndindex(*map(len, chunks))]
+
+
 def assemble(chunks: Chunks, dtype: DType, tasks: Iterable[tuple[Any, ...]], sources: Sequence[Array] = ()) -> Array:
     """An array whose chunks, in C order, are the results of `tasks`: each a function and its arguments."""
-    name = f"tensorwire-{uuid.uuid4().hex}"
-    keys = [(name, *index) for index in np.ndindex(*map(len, chunks))]
+    keys = new_keys(chunks)
     layer = {key: Task(key, *task) for key, task in zip(keys, tasks, strict=True)}
-    graph = HighLevelGraph.from_collections(name, layer, dependencies=sources)
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    graph = HighLevelGraph.from_collections(keys[0][0], layer, dependencies=sources)
+    return da.Array(graph, keys[0][0], chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
 def from_futures(chunks: Chunks, dtype: DType, futures: Sequence[Any]) -> Array:
-    """Each future is the scheduler's only record of its chunk."""
-    name = f"tensorwire-{uuid.uuid4().hex}"
-    layer = {(name, *index): future for index, future in zip(np.ndindex(*map(len, chunks)), futures, strict=True)}
-    return da.Array(layer, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    """The futures have `new_keys`. A second key for a chunk would make its worker count it twice, and spill it."""
+    layer = {future.key: future for future in futures}
+    return da.Array(layer, futures[0].key[0], chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
 def reshape(x: Array, shape: tuple[int, ...], elements: int) -> Array:

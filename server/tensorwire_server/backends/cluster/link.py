@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import itertools
 import logging
 import threading
@@ -89,7 +90,11 @@ class Link:
         """Run a method of the client on its event loop, where none blocks."""
 
         async def run() -> Any:
-            return await call()
+            try:
+                return await call()
+            except Exception as error:
+                # Dask keeps a task's error while its future lives, so a traceback to that future would keep both.
+                raise copy.copy(error.with_traceback(None)) from None
 
         return asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
 
@@ -116,7 +121,7 @@ class Link:
 
         self.finish(self.start(each), cancellable)
 
-    def send(self, block: Any) -> concurrent.futures.Future[Any]:
+    def send(self, key: tuple[Any, ...], block: Any) -> concurrent.futures.Future[Any]:
         """Start giving a block to the next worker in turn. The result is its future."""
 
         async def scatter() -> Any:
@@ -124,7 +129,7 @@ class Link:
                 workers = sorted(self.workers)
                 chosen = [workers[next(self._turn) % len(workers)]] if workers else None
                 with contextlib.suppress(KeyError, TimeoutError):  # that worker is gone, or has paused to spill
-                    return await self.client.scatter(block, chosen, hash=False, timeout=1, asynchronous=True)
+                    return (await self.client.scatter({key: block}, chosen, timeout=1, asynchronous=True))[key]
                 await asyncio.sleep(0.01)
 
         return self.start(scatter)

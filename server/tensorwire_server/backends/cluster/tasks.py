@@ -48,7 +48,7 @@ def generated(values: Callable[[Any, int, int], Array], start: int, shape: tuple
         return CpuBackend(CPU).generate(shape, dtype, lambda xp, i, j: values(xp, start + i, start + j))
 
 
-def keep_as(chunk: Array, key: str, owner: str) -> None:
+def keep_as(chunk: Array, key: tuple[Any, ...], owner: str) -> None:
     """Hold a chunk under a second key that has no history, as `Client.scatter` does when a task calls it."""
     worker = get_worker()
 
