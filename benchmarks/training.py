@@ -70,11 +70,29 @@ def _train(step: Callable[[], Any], reads: int) -> list[float]:
     return losses
 
 
+def _products_alone(setting: Setting) -> Callable[[], None]:
+    """The eight matrix products of 50 steps, which both sides leave to the same library."""
+    x, w1, w2, w3 = map(setting.xp.asarray, [IMAGES, *LAYERS[::2]])
+
+    def run() -> None:
+        for _ in range(50):
+            h1 = x @ w1
+            h2 = h1 @ w2
+            g3 = h2 @ w3
+            g2 = g3 @ w3.T
+            _ = x.T @ (g2 @ w2.T), h1.T @ g2, h2.T @ g3
+        setting.wait_local()
+
+    return run
+
+
 def step_time(setting: Setting) -> Iterator[Row]:
     remote, local = remote_step(), local_step(setting.xp)
     np.testing.assert_allclose(_train(remote, 1), _train(local, 1), rtol=1e-3)
     times = paired(lambda: _train(remote, 1), lambda: _train(local, 1), each=50, rest=0.3)
-    yield times.faster("A training step under `jit`: 784-512-512-10, batch 128", f"{setting.local} by hand", 1)
+    share = paired(_products_alone(setting), lambda: _train(local, 1)).ratio
+    baseline = f"{setting.local} by hand, {share:.0%} of it in matrix products"
+    yield times.faster("A training step under `jit`: 784-512-512-10, batch 128", baseline, 1)
 
 
 def far_away(setting: Setting) -> Iterator[Row]:
