@@ -6,9 +6,12 @@ import re
 import socket
 import threading
 
+import httpx
 import pytest
 
 import tensorwire as tw
+from servers import serve
+from tensorwire_server import users_file
 
 
 def complaint(result):
@@ -49,6 +52,23 @@ def test_a_bad_users_file(command, tmp_path):
     users.write_text("[users.vision\n")
     line = complaint(command("serve", "--port", 0, "--places", "cpu", "--users", users))
     assert f"{users} is not valid" in line and "line 1" in line
+
+
+@pytest.mark.parametrize("chosen", ["token", "token-file", "users"])
+def test_a_flag_that_gives_access_wins_over_the_variables_of_the_others(tmp_path, chosen):
+    values = {"token": "plain", "token-file": tmp_path / "token", "users": tmp_path / "users.toml"}
+    tokens = {"token": "plain", "token-file": "filed", "users": users_file.add(values["users"], "vision", [], False)}
+    values["token-file"].write_text("filed")
+    others = {f"TENSORWIRE_{name.upper().replace('-', '_')}": str(values[name]) for name in values.keys() - {chosen}}
+    with serve(f"--{chosen}", values[chosen], env=others) as server:
+        for name, token in tokens.items():
+            response = httpx.get(f"{server.url}/v1/status", headers={"Authorization": f"Bearer {token}"})
+            assert response.status_code == (200 if name == chosen else 401)
+
+
+def test_two_ways_to_give_access_are_refused(command):
+    assert "give only one" in complaint(command("serve", "--port", 0, "--token", "t", "--users", "users.toml"))
+    assert "give only one" in complaint(command("serve", "--port", 0, TENSORWIRE_TOKEN="t", TENSORWIRE_USERS="u"))
 
 
 def test_no_server_and_no_certificate_file(command, tmp_path):

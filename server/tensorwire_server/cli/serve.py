@@ -1,5 +1,6 @@
 """`tensorwire serve`."""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -36,6 +37,10 @@ def serve(
     from tensorwire_server import logs, serving
     from tensorwire_server.settings import load_settings
 
+    if (token, token_file, users) != (None, None, None):
+        # The three are one choice, which a flag settles. A shell often holds TENSORWIRE_TOKEN for its clients.
+        for name in "TOKEN", "TOKEN_FILE", "USERS":
+            os.environ.pop(f"TENSORWIRE_{name}", None)
     settings = load_settings({**context.params, "program": program or None, "with_parent": None})
     logs.configure(settings.log_format, quiet=with_parent)
     serving.serve(settings, with_parent)
