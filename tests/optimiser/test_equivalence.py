@@ -98,3 +98,23 @@ def test_a_chain_needs_no_memory_for_its_intermediates(place):
     with serve("--memory-limit", "20MiB", places=str(place)) as server, tw.connect(server.url):
         x = tw.ones(1 << 20)  # 8 MiB
         assert tw.jit(chain)(x)[-1].item() == pytest.approx(1 - 2 * np.tanh(3))
+
+
+@pytest.mark.parametrize("side", [256, 300])  # one block, and several
+@pytest.mark.parametrize("fn", [lambda x: 2 - x, tw.nn.gelu, lambda x: tw.nn.sigmoid(x * 2) + 1])
+def test_a_sum_after_a_chain_on_a_transpose_adds_in_the_same_order(server, plain, side, fn):
+    x, sums = np.random.default_rng(0).normal(size=(side, side)).astype("float32"), []
+    for url in server.url, plain.url:
+        with tw.connect(url):
+            sums.append(tw.sum(fn(tw.asarray(x).T), axis=-1).numpy())
+    np.testing.assert_array_equal(*sums)
+
+
+@pytest.mark.parametrize("shape", [(257, 256), (65537, 1)])  # the last block is one row
+def test_a_power_with_an_exponent_for_each_row_changes_no_bit(server, plain, shape):
+    x, powers = np.random.default_rng(0).random(shape), []
+    x[-1, -1] = -np.inf  # its square root is NaN, and its power of 0.5 is infinity
+    for url in server.url, plain.url:
+        with tw.connect(url):
+            powers.append((tw.asarray(x) ** tw.full((shape[0], 1), 0.5)).numpy())
+    np.testing.assert_array_equal(*powers)

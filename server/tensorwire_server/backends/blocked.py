@@ -4,6 +4,7 @@ Each block goes through the very kernels that the whole array would, so the resu
 saved is the trip through main memory, and the fresh pages, of every intermediate.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -36,11 +37,22 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def can_block(kernel: Kernel) -> bool:
-    """Leaves out what can fail on some elements, and complex products, whose rounding depends on their alignment."""
+    """Leaves out what can fail on some elements, and what would round otherwise in blocks.
+
+    A complex product depends on its alignment. A power takes short cuts where a block has only one exponent.
+    """
     call, out = kernel.call, kernel.outputs[0]
     may_fail = (call.name == "pow" and out.kind == "i") or bool(call.variables)
     is_real = all(spec.kind != "c" for spec in (*kernel.inputs, out))
-    return call.op.elementwise and out.size >= MIN_ELEMENTS and is_real and not may_fail
+    many_exponents = call.name == "pow" and kernel.inputs[1].size > 1
+    return call.op.elementwise and out.size >= MIN_ELEMENTS and is_real and not (may_fail or many_exponents)
+
+
+def in_c_order(kernel: Kernel) -> None:
+    """Lay the result out as blocks do, whatever the operands' strides. The order of a later sum depends on it."""
+    fn, kernel.raw = kernel.fn, kernel.raw or kernel.fn
+    is_ufunc = isinstance(fn, np.ufunc)
+    kernel.fn = functools.partial(fn, order="C") if is_ufunc else lambda *operands: np.ascontiguousarray(fn(*operands))
 
 
 def _cuts(shape: tuple[int, ...], elements: int) -> Iterator[tuple[Any, ...]]:

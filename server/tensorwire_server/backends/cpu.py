@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.blocked import Blocked, aligned_empty, can_block
+from tensorwire_server.backends.blocked import Blocked, aligned_empty, can_block, in_c_order
 from tensorwire_server.backends.direct import direct
 from tensorwire_server.backends.lowering import lower
 from tensorwire_server.backends.stepwise import stepwise
@@ -42,6 +42,8 @@ class CpuBackend(Backend):
     def own_kernel(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
         kernel = lower(self, call, inputs, outputs)
         kernel.fn = direct(self, kernel) or kernel.fn
+        if can_block(kernel):
+            in_c_order(kernel)
         return kernel
 
     def group(self, kernel: Kernel) -> GroupKind | None:
