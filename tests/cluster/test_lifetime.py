@@ -75,6 +75,23 @@ def test_ctrl_c_cancels_an_op_that_waits_for_the_workers(cluster):
     eventually(lambda: cluster.ask("len(s.tasks)") == 0)
 
 
+def test_a_cancelled_copy_leaves_no_chunk_behind(cluster):
+    here = tw.asarray(DATA, device="cpu")
+    tw.synchronize()
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
+    for worker in cluster.workers:
+        psutil.Process(worker.pid).suspend()
+    try:
+        with interrupted(lambda: cluster.ask("s.rpc.active + s.rpc._pending_count") >= 2):
+            here.copy_to("cluster")
+            tw.synchronize()
+        assert tw.sum(here).item() == DATA.sum()
+    finally:
+        for worker in cluster.workers:
+            psutil.Process(worker.pid).resume()
+    eventually(lambda: cluster.ask("s.rpc.active + s.rpc._pending_count, len(s.tasks)") == (0, 0))
+
+
 def test_a_killed_worker_and_then_a_killed_scheduler():
     with dask_cluster() as cluster, tw.connect(cluster.server.url):
         computed, uploaded, large = tw.arange(4.0 * CHUNK) * 2, tw.asarray(DATA), tw.asarray(np.ones(9000))

@@ -98,6 +98,16 @@ CASES = {
     ),
     "roll": (lambda x: [tw.roll(x, 7), tw.roll(x, (-3, 100), axis=(0, 2))], CUBE),
     "tril triu diagonal": (lambda x: [tw.tril(x, k=3), tw.triu(x.mT, k=-2), tw.linalg.diagonal(x, offset=1)], CUBE),
+    "pad": (
+        lambda x: [
+            tw.pad(x, [(30, 1), (0, 2)], constant_values=7),
+            tw.pad(x[:0], 40),
+            tw.pad(x[0, 0], 3),
+            tw.cumulative_sum(x, axis=0, include_initial=True),
+        ],
+        WHOLE,
+    ),
+    "gradients of products": (gradient(lambda x: tw.prod(x, axis=1)[:, None] + tw.cumulative_prod(x, axis=1)), TALL),
     "getitem": (
         lambda x: [x[key] for key in np.s_[5, -1:3:-7, ::-1, 500::-2, -500::-1, 3:3, (None, ..., 2), (8, 1), 1::9]],
         TALL,
@@ -153,6 +163,14 @@ def test_every_listed_op_is_tested(cluster):
     assert "sort" not in listed
 
 
+def test_no_task_holds_a_whole_matrix_whose_factor_nearly_fills_a_chunk(cluster):
+    matrix = np.random.default_rng(1).normal(size=(220, 11))
+    q, r = tw.linalg.qr(tw.asarray(matrix))
+    tw.synchronize()
+    assert cluster.ask("max(task.nbytes for task in s.tasks.values())") < matrix.nbytes / 3
+    np.testing.assert_allclose((q @ r).numpy(), matrix, atol=1e-12)
+
+
 def test_the_factors_multiply_back(cluster):
     x = tw.asarray(TALL + 1j * WHOLE)
     (q, r), (u, s, vh) = tw.linalg.qr(x), tw.linalg.svd(x.T, full_matrices=False)
@@ -166,6 +184,7 @@ def test_the_factors_multiply_back(cluster):
         ("sort", tw.sort),
         ("eigh", lambda x: tw.linalg.eigh(x[:6])),
         ("getitem: indexing by tensors", lambda x: x[tw.asarray([1, 2])]),
+        ("pad: the mode edge", lambda x: tw.pad(x, 1, "edge")),
         ("svd: a full square factor", tw.linalg.svd),
         ("qr: a matrix of more than 11 columns", lambda x: tw.linalg.qr(x.reshape(21, 20))[0]),
         ("qr: a stack of matrices", lambda x: tw.linalg.qr(x.reshape(10, 7, 6))[0]),

@@ -4,6 +4,7 @@ A kernel only builds a graph. `launch` has the workers compute it and waits, so 
 as on any place. Neighbouring ops are grouped into one graph, whose intermediates are never held whole.
 """
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -120,9 +121,8 @@ class ClusterBackend(Backend):
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
         cuts, link = chunks.slabs(spec.shape, self.batch_elements), self._link
-        sending: deque[Any] = deque()
         futures = []
-        with link.using():
+        with link.using(), _in_flight() as sending:
             for key, shape in zip(chunks.new_keys(cuts), chunks.shapes(cuts)):
                 chunk = np.empty(shape, spec.dtype)
                 fill(wire.bytes_of(chunk))
@@ -136,8 +136,7 @@ class ClusterBackend(Backend):
         if not spec.size:
             return
         link = self._link
-        fetching: deque[Any] = deque()
-        with link.using() as client:
+        with link.using() as client, _in_flight() as fetching:
             for where in da.core.slices_from_chunks(chunks.slabs(spec.shape, self.batch_elements)):
                 (future,) = futures_of(client.persist(data[where].rechunk(-1) if spec.ndim else data))
                 fetching.append(link.fetch(future))
@@ -150,6 +149,17 @@ class ClusterBackend(Backend):
         self._link.close()
         if self._local is not None:
             self._local.stop()
+
+
+@contextlib.contextmanager
+def _in_flight() -> Iterator[deque[Any]]:
+    """The chunks that a transfer has started. Those that it leaves would otherwise go on waiting for a worker."""
+    started: deque[Any] = deque()
+    try:
+        yield started
+    finally:
+        while started:
+            started.pop().cancel()
 
 
 def _history(x: Array) -> int:

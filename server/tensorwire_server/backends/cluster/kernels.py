@@ -84,6 +84,14 @@ def _triangle(context: Context, x: Array, *, k: int) -> Array:
     return da.map_blocks(np.where, chunks.aligned(keep, x.chunks), x, x.dtype.type(0), meta=x._meta)
 
 
+@kernel("pad", table=CLUSTER_KERNELS)
+def _pad(k: Context, x: Array, *, before: tuple[int, ...], value: Scalar, **attrs: Any) -> Array:
+    out = _constant(k, k.out.shape, Scalar(value, k.dtype).numpy())
+    if x.size:
+        out[tuple(slice(start, start + size) for start, size in zip(before, x.shape))] = x
+    return out
+
+
 @kernel("diagonal", table=CLUSTER_KERNELS)
 def _diagonal(k: Context, x: Array, *, offset: int) -> Array:
     return da.diagonal(x, offset, -2, -1)
@@ -199,9 +207,9 @@ def _linear(k: Context, x: Array, weight: Array, bias: Array | None = None) -> A
 
 
 def _tall(k: Context, x: Array) -> Array:
-    """Cut into chunks of whole rows, each with at least as many rows as columns."""
+    """Cut into chunks of whole rows, each at least twice as tall as wide: else Dask stacks every R in one task."""
     rows, columns = x.shape
-    count = max(1, min(-(-x.size // k.backend.batch_elements), rows // columns))
+    count = max(1, min(-(-x.size // k.backend.batch_elements), rows // (2 * columns)))
     return k.cast(x, dtypes.inexact(x.dtype)).rechunk((chunks.cut(rows, -(-rows // count)), (columns,)))
 
 

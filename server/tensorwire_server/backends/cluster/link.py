@@ -78,7 +78,7 @@ class Link:
         except (concurrent.futures.CancelledError, asyncio.CancelledError):
             raise UnavailableError(self.problem() or _LOST) from None
         except OSError as error:
-            raise UnavailableError(self.problem() or f"the cluster failed: {error}") from None
+            raise UnavailableError(self.problem() or f"a Dask process stopped or cannot be reached: {error}") from None
         except ModuleNotFoundError as error:
             raise UnavailableError(f"every Dask process needs Tensorwire installed: {error}") from None
 
@@ -129,7 +129,9 @@ class Link:
                 workers = sorted(self.workers)
                 chosen = [workers[next(self._turn) % len(workers)]] if workers else None
                 with contextlib.suppress(KeyError, TimeoutError):  # that worker is gone, or has paused to spill
-                    return (await self.client.scatter({key: block}, chosen, timeout=1, asynchronous=True))[key]
+                    # The block arrives even if this is cancelled, and only dropping its future frees it.
+                    sent = self.client.scatter({key: block}, chosen, timeout=1, asynchronous=True)
+                    return (await asyncio.shield(sent))[key]
                 await asyncio.sleep(0.01)
 
         return self.start(scatter)

@@ -34,6 +34,8 @@ def check(call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec], elements:
     name, problem = call.name, None
     if name in ("getitem", "setitem", "scatter_add"):
         problem = "indexing by tensors" if not all(x.weak for x in inputs[1 + (name != "getitem") :]) else None
+    elif name == "pad" and call.attrs["mode"] != "constant":
+        problem = f"the mode {call.attrs['mode']}"
     elif name in ("qr", "svd", "svdvals", "solve") and any(x.size > elements for x in (*inputs, *outputs)):
         if any(spec.ndim != 2 for spec in inputs):
             problem = "a stack of matrices that is larger than a chunk"
