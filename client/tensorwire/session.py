@@ -140,7 +140,7 @@ class Session:
         self.round_trips += counts
         self._queued_bytes = 0
         results = self.channel.exchange(queries, uploads, download)
-        if started and self.profile and (counts or uploads):
+        if started and self.profile:
             self.profile.record_wait(started)
         if raises and self.channel.failures:
             self._raise_deferred()

@@ -65,6 +65,15 @@ def test_a_wait_lasts_the_round_trip(server):
     assert calls == 2 and 0.08 <= seconds <= p.seconds
 
 
+def test_a_wait_that_is_not_counted_as_a_round_trip_is_listed_too(session):
+    x = tw.ones(3)
+    with tw.profile() as p:
+        _, asked = session.stats(), here()
+        _, published = tw.publish("profiled", x), here()  # it waits for the queued work, and then for the change
+    tw.unpublish("profiled")
+    assert counts(p.waits) == {asked: 1, published: 2}
+
+
 def test_it_names_the_lines_that_promoted_float32(session):
     x, expected = tw.ones(3, "float32"), {}
     x + tw.ones(3)
