@@ -168,6 +168,17 @@ def test_names_stay_text(page, team):
     assert page.complaints() == []
 
 
+def test_the_tables_fit_half_a_screen(page, server, session):
+    size = page.browser.get_window_size()
+    page.browser.set_window_size(900, size["height"])
+    try:
+        page.browser.get(server.url)
+        page.shows("#sessions", session.id)
+        assert page.each(".rows", "e.scrollWidth - e.clientWidth") == [0, 0]
+    finally:
+        page.browser.set_window_size(**size)
+
+
 def test_a_long_table_shows_its_largest_rows(page, team):
     token = team.add("vision")
     with team.connect(token):
