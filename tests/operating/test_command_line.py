@@ -8,6 +8,7 @@ import threading
 
 import httpx
 import pytest
+import trustme
 
 import tensorwire as tw
 from servers import serve
@@ -24,7 +25,8 @@ def complaint(result):
 def test_version_and_help(command):
     assert command("--version").stdout == f"tensorwire {tw.__version__}\n"
     assert {"serve", "status", "sessions", "token"} <= set(re.findall(r"\n  (\w+) ", command().stderr))
-    assert "TENSORWIRE_URL" in command("sessions", "close", "-h").stdout
+    closing = command("sessions", "close", "-h").stdout
+    assert "TENSORWIRE_URL" in closing and closing.splitlines()[0].count("...") == 1
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ def test_version_and_help(command):
         (["--bad"], "No such option: --bad. See `tensorwire --help`."),
         (["serve", "--prt", "1"], "(Possible options: --port). See `tensorwire serve --help`."),
         (["stat"], "Did you mean 'status'? See"),
-        (["sessions", "close"], "Missing argument 'ID...'. See `tensorwire sessions close --help`."),
+        (["sessions", "close"], "Missing argument 'ID'. See `tensorwire sessions close --help`."),
         (["token", "list", "--users", "two\nlines"], "cannot read the users file two\\nlines"),
         (["serve", "--memory-limit", "lots"], "--memory-limit (TENSORWIRE_MEMORY_LIMIT): 'lots' is not a size"),
         (["status", "ftp://127.0.0.1"], "the URL must look like"),
@@ -78,6 +80,15 @@ def test_no_server_and_no_certificate_file(command, tmp_path):
         assert f"cannot reach a Tensorwire server at http://{address}" in complaint(command("status", address))
         result = command("status", f"https://{address}", TENSORWIRE_CA_FILE=str(tmp_path / "ca.pem"))
         assert "cannot load TENSORWIRE_CA_FILE" in complaint(result)
+
+
+def test_a_self_signed_certificate_is_met_with_advice(command, tmp_path):
+    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with serve("--tls-cert", pem, "--tls-key", pem) as server:
+        assert "TENSORWIRE_CA_FILE" in complaint(command("status", server.url))
+        assert command("status", server.url, TENSORWIRE_CA_FILE=str(tmp_path / "ca.pem")).returncode == 0
 
 
 def test_some_other_server(command):

@@ -48,7 +48,8 @@ def _request(method: str, url: str, token: str, path: str, field: str | None = N
             timeout=_PATIENCE_SECONDS,
         )
     except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
-        raise UnavailableError(f"cannot reach a Tensorwire server at {address.url}: {error}") from None
+        advice = "; if it is self-signed, set TENSORWIRE_CA_FILE" * ("CERTIFICATE_VERIFY_FAILED" in str(error))
+        raise UnavailableError(f"cannot reach a Tensorwire server at {address.url}: {error}{advice}") from None
     if field is None and response.status_code == 204:
         return None
     try:
@@ -69,7 +70,7 @@ def _age(seconds: float) -> str:
 
 
 def status(
-    url: Annotated[str, typer.Argument(envvar="TENSORWIRE_URL", help="The server.")] = _LOCAL,
+    url: Annotated[str, typer.Argument(metavar="URL", envvar="TENSORWIRE_URL", help="The server.")] = _LOCAL,
     token: Token = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     url_option: Annotated[str, typer.Option("--url", hidden=True)] = "",  # as the other commands spell it
@@ -114,7 +115,7 @@ def status(
 
 @sessions.command()
 def close(
-    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="From `tensorwire status`.")],
+    ids: Annotated[list[str], typer.Argument(metavar="ID", help="From `tensorwire status`.")],
     url: Url = _LOCAL,
     token: Token = "",
 ) -> None:
@@ -132,7 +133,7 @@ def close(
 
 
 def unpublish(
-    name: Annotated[str, typer.Argument(help="The published name.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The published name.")],
     user: Annotated[str, typer.Option(help="Whose it is, for an admin.", show_default=False)] = "",
     url: Url = _LOCAL,
     token: Token = "",
