@@ -114,6 +114,41 @@ def test_changes_to_a_list_or_dict_argument_reach_the_caller(same_as_eager):
     same_as_eager(scenario)
 
 
+def test_a_container_that_is_moved_dropped_or_replaced_keeps_its_items(session):
+    @tw.jit
+    def step(state, queue):
+        state["old"], state["new"] = state["new"], [state["new"][0] + 1]
+        first = queue.pop(0)
+        first["seen"] = True
+        return first, state
+
+    for start in 1.0, 5.0:
+        old, new = [tw.asarray(0.0)], [tw.asarray(start)]
+        first, second = {"x": tw.asarray(10.0)}, {"x": tw.asarray(20.0)}
+        state, queue = {"old": old, "new": new}, [first, second]
+        popped, returned = step(state, queue)
+        assert [x[0].item() for x in (old, new, state["new"])] == [0, start, start + 1]
+        assert (first["x"].item(), first["seen"], second["x"].item(), len(queue)) == (10, True, 20, 1)
+        assert state["old"] is new and queue[0] is second and popped is first and returned is state
+
+
+def test_a_list_that_is_given_twice_is_one_list(session, op_by_op):
+    @tw.jit
+    def step(written, read):
+        written[0] = written[0] + 1
+        return read[0] * 2
+
+    items = [tw.asarray(1.0)]
+    assert (step(items, list(items)).item(), op_by_op()) == (2, [])
+    assert (step(items, items).item(), items[0].item(), len(op_by_op())) == (6, 3, 1)
+
+
+def test_a_numpy_array_in_a_changed_dict_stays_one(session):
+    batch = {"x": (array := np.ones(2))}
+    tw.jit(lambda batch: batch.update(y=batch["x"] * 2))(batch)
+    assert batch["x"] is array and batch["y"].tolist() == [2, 2]
+
+
 def test_changes_to_a_structured_argument_reach_the_caller(same_as_eager):
     def scenario(jit):
         array, sparse = tw.TensorArray([[1.0]]), tw.SelectedRows([1], [[1.0]], 2)

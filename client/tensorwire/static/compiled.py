@@ -11,9 +11,9 @@ from tensorwire.autograd.tape import Leaf
 from tensorwire.dispatch import strong
 from tensorwire.scope import entering, grad_enabled, scope, setting
 from tensorwire.session import Session
+from tensorwire.static.containers import Containers
 from tensorwire.static.region import Capture, ProxyLeaf, Region
 from tensorwire.static.traced import Traced
-from tensorwire.structured import SelectedRows
 from tensorwire.tensor import Tensor
 from tensorwire.views import root_of, view_of
 from tensorwire_shared.attributes import ELLIPSIS
@@ -57,12 +57,10 @@ class Compiled:
         for n in self._numbers:
             standing[n] = region.parameter(WEAK[type(leaves[n])])
         arguments = tree.unflatten(structure, standing)
+        self.containers = Containers(arguments)
         with entering(region, scope.get().place):
             result = fn(*arguments[0], **arguments[1])
-            after, after_structure = tree.flatten(arguments)
-            # A function that rebinds an item of a list or dict that it was given has written to its argument.
-            self._refills = after_structure != structure or any(x is not y for x, y in zip(after, standing))
-            returned, self._structure = tree.flatten((result, arguments if self._refills else None))
+            returned, self._structure = tree.flatten(self.containers.with_changes(result))
             returned = [region.local(x) if isinstance(x, Tensor) else x for x in returned]
             outputs = self._plan_results(returned, standing, list(region.captures.values()))
         captures = list(region.captures.values())
@@ -152,23 +150,4 @@ class Compiled:
         result, changed = tree.unflatten(
             self._structure, [x if where == "constant" else found[where][x] for where, x in self._results]
         )
-        if self._refills:
-            _refill(arguments, changed)
-        return result
-
-
-def _refill(old: Any, new: Any) -> Any:
-    """Make the caller's own lists and dicts hold what the function left in its copies of them."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        merged = {key: _refill(old.get(key), item) for key, item in new.items()}
-        old.clear()
-        old.update(merged)
-    elif hasattr(old, "insert") and hasattr(new, "insert"):
-        old[:] = [_refill(old[n] if n < len(old) else None, item) for n, item in enumerate(new)]
-    elif isinstance(old, SelectedRows) and isinstance(new, SelectedRows):
-        vars(old).update(vars(new))
-    elif isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
-        return old if all([_refill(x, y) is x for x, y in zip(old, new)]) else new  # noqa: C419
-    else:
-        return new
-    return old
+        return self.containers.refill(arguments, leaves, result, changed) if changed else result

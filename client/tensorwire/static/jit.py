@@ -84,7 +84,7 @@ def jit(fn: Callable[_P, _R]) -> Callable[_P, _R]:
                 sources = trace.sources(leaves)
                 retracing.count(session, structure, kinds)
             break
-        if obstacle := "what it captures has changed" if sources is None else trace.obstacle(sources):
+        if obstacle := "what it captures has changed" if sources is None else trace.obstacle(arguments, sources):
             log.info("%s runs op by op, because %s", name_of(fn), obstacle)
             return fn(*args, **kwargs)
         assert sources is not None

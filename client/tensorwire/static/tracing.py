@@ -78,7 +78,7 @@ class Trace:
                 attach(tensors[position], View(outer.root, outer.steps + steps, outer.tracked and tracked))
         return result
 
-    def obstacle(self, sources: Sequence[Tensor]) -> str | None:
+    def obstacle(self, arguments: Any, sources: Sequence[Tensor]) -> str | None:
         """Why a call on these tensors has to run op by op, if it has."""
         if self._differentiates:  # the trace took each tensor that needs a gradient for a leaf of its own
             nodes = [x._edge[0] for x in sources if x._edge is not None]
@@ -88,6 +88,8 @@ class Trace:
                 return "it takes the gradient of a tensor that has a hook"
         if not self._compiled.is_safe(sources):
             return "it writes to a tensor that shares its elements with another input"
+        if not self._compiled.containers.is_safe(arguments):
+            return "it changes a list or dict that it is given twice"
         return self._always
 
 
