@@ -97,6 +97,7 @@ def test_containers_keep_their_types(same_as_eager):
 FLOAT_USES = {
     "arithmetic": lambda x, a: (x * (2 * a + 1), x**a, x / (1 - a) ** 2, -a * x, x * abs(a % 1)),
     "comparisons": lambda x, a: (x * (a == 0.5), x * (a != 0.5), x * (a > 1)),
+    "counting": lambda x, a: (x * ((a > 0) + (a > 1)), x * ((a > 1) - (a < 1)), x * -(a > 1), x * (True + (a > 1))),
     "operands": lambda x, a: (tw.clip(x, 0.0, a), tw.where(x > a, a, x), tw.maximum(x, a), x * np.sqrt(a)),
     "creation": lambda x, a: (tw.full(2, a), tw.full_like(x, a), tw.asarray(a, "float32"), tw.asarray([a, a])),
     "increment": lambda x, a: tw.increment(x, a, inplace=False),
@@ -120,6 +121,9 @@ def test_a_float_input_promotes_as_a_python_float_does(same_as_eager, use):
     [
         lambda x, p: x if p > 0.3 else -x,
         lambda x, p: x * math.copysign(1, 2 * p),
+        lambda x, p: x * {0.5: 3}.get(p, 1),
+        lambda x, p: x.astype("float32") * round(p / 3, 2),
+        lambda x, p: x * p.is_integer(),
         lambda x, p: tw.nn.dropout(x, p),
         lambda x, p: tw.random.normal(2, std=p),
         lambda x, p: cond(x[0] > 0, lambda: x * math.exp(p / 2), lambda: x),

@@ -24,9 +24,15 @@ from tensorwire_shared.places import Place
 from tensorwire_shared.specs import WEAK, Spec
 
 
+def _is_weak_bool(x: Any) -> bool:
+    return x._value.spec is WEAK[bool] if isinstance(x, Tensor) else type(x) is bool
+
+
 def _weak_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         if isinstance(operands[-1], Tensor | int | float | complex) or hasattr(operands[-1], "__array__"):
+            if all(map(_is_weak_bool, operands)):  # Python counts them as integers
+                operands = (dispatch("multiply", (operands[0], 1), {}, keep_weak=True)[0], *operands[1:])
             return dispatch(name, operands[::-1] if reflected else operands, {}, keep_weak=True)[0]
         return NotImplemented
 
@@ -53,7 +59,16 @@ class Number(Tensor):
     __lt__, __le__ = _weak_operator("less"), _weak_operator("less_equal")
     __gt__, __ge__ = _weak_operator("greater"), _weak_operator("greater_equal")
     __eq__, __ne__ = _weak_operator("equal"), _weak_operator("not_equal")
-    __hash__ = Tensor.__hash__
+
+    def __hash__(self) -> int:
+        """Looking it up in a dict or a set reads its value."""
+        return hash(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
+    def is_integer(self) -> bool:
+        return float(self).is_integer()
 
     def numpy(self) -> Any:
         """It has no value, but jit can trace again with the arguments that it comes from made static."""
