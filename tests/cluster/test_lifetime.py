@@ -38,6 +38,17 @@ def test_graphs_stay_bounded_in_a_long_loop(cluster):
     eventually(lambda: cluster.ask("len(s.tasks)") == 0)
 
 
+def test_graphs_stay_bounded_in_a_loop_that_writes_into_new_tensors(cluster):
+    eventually(lambda: cluster.ask("len(s.tasks)") == 0)
+    x, sizes = tw.asarray(DATA[: 2 * CHUNK]), []
+    for _ in range(40):
+        x = tw.pad(x[1:], [(0, 1)])
+        tw.synchronize()
+        sizes.append(cluster.ask("len(s.tasks)"))
+    assert min(sizes[20:]) < sizes[10]
+    np.testing.assert_array_equal(x.numpy(), np.pad(DATA[40 : 2 * CHUNK], (0, 40)))
+
+
 def test_a_failure_is_deferred_names_its_line_and_keeps_the_old_value(cluster):
     x, powers = tw.arange(4 * CHUNK), tw.arange(4 * CHUNK) % 3 - 1
     x **= powers

@@ -123,6 +123,14 @@ CASES = {
         ],
         TALL,
     ),
+    "setitem backwards after an integer": (
+        lambda x: [
+            written(x, np.s_[1, ::-1], x[0]),
+            written(x, np.s_[1, 2, 30::-3], x[0, 0, :11]),
+            gradient(lambda x: x[2, ::-2] * x[0, 0])(x),
+        ],
+        CUBE,
+    ),
     "scatter_add": (gradient(lambda x: x[60:2:-3, None, 1:] * x[0, 0]), TALL),
     "qr solve": (lambda x: [signless(tw.linalg.qr(x)), gradient(lambda x: tw.abs(tw.linalg.qr(x).Q))(x)], TALL),
     "svd": (

@@ -4,6 +4,7 @@ A new tensor is cut into slabs, which follow each other in C order: whole rows w
 transfers stream and random numbers match the other places', and it is the cut that tall-skinny algorithms need.
 """
 
+import bisect
 import itertools
 import math
 import uuid
@@ -77,6 +78,36 @@ def reshape(x: Array, shape: tuple[int, ...], elements: int) -> Array:
         x = assemble((lengths,), x.dtype, ((np.ravel, chunk) for chunk in references(x)), [x])
         x = x.rechunk((tuple(map(math.prod, shapes(chunks))),))
     return assemble(chunks, x.dtype, zip(itertools.repeat(np.reshape), references(x), shapes(chunks)), [x])
+
+
+def written(x: Array, spans: Sequence[range], value: Array) -> Array:
+    """`x` with `value`, which has an axis for each of `spans`, at those positions.
+
+    Dask's own assignment reverses the wrong axis after an integer, and hides the value's history in one layer.
+    """
+    if any(span.step < 0 for span in spans):
+        value = value[tuple(slice(None, None, 1 if span.step > 0 else -1) for span in spans)]
+    parts = [list(_within(span if span.step > 0 else span[::-1], lengths)) for span, lengths in zip(spans, x.chunks)]
+    value = value.rechunk(tuple(tuple(len(part) for part in axis if part) for axis in parts))
+    values = iter(references(value))
+    tasks = (
+        (_overwritten, chunk, where, next(values)) if all(where) else (np.asarray, chunk)
+        for chunk, where in zip(references(x), itertools.product(*parts))
+    )
+    return assemble(x.chunks, x.dtype, tasks, [x, value])
+
+
+def _within(span: range, lengths: Sequence[int]) -> Iterator[range]:
+    """For each chunk of an axis, the positions in it that a forward span covers."""
+    for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
+        part = span[bisect.bisect_left(span, start) : bisect.bisect_left(span, stop)]
+        yield range(part.start - start, part.stop - start, part.step)
+
+
+def _overwritten(chunk: Array, where: Sequence[range], value: Array) -> Array:
+    chunk = np.array(chunk)
+    chunk[tuple(slice(span.start, span.stop, span.step) for span in where)] = value
+    return chunk
 
 
 def tidy(x: Array, elements: int) -> Array:

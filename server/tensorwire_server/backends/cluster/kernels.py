@@ -87,9 +87,8 @@ def _triangle(context: Context, x: Array, *, k: int) -> Array:
 @kernel("pad", table=CLUSTER_KERNELS)
 def _pad(k: Context, x: Array, *, before: tuple[int, ...], value: Scalar, **attrs: Any) -> Array:
     out = _constant(k, k.out.shape, Scalar(value, k.dtype).numpy())
-    if x.size:
-        out[tuple(slice(start, start + size) for start, size in zip(before, x.shape))] = x
-    return out
+    spans = [range(start, start + size) for start, size in zip(before, x.shape)]
+    return chunks.written(out, spans, x) if x.size else out
 
 
 @kernel("diagonal", table=CLUSTER_KERNELS)
@@ -142,10 +141,10 @@ def _written(k: Context, x: Array, value: Array, index: Index, operands: Sequenc
     if not math.prod(shape):
         return x
     key, value = _basic_key(k, x, index, operands), _reshaped(k, value, value.shape[max(0, value.ndim - len(shape)) :])
-    value = _reshaped(k, _broadcast_to(k, value, shape), x[key].shape)
-    result = x.copy()
-    result[key] = x[key] + value if add else value
-    return result
+    key = tuple(entry if isinstance(entry, slice) else slice(entry, entry + 1) for entry in key)
+    spans = [range(size)[entry] for size, entry in zip(x.shape, key)]
+    value = _reshaped(k, _broadcast_to(k, value, shape), tuple(map(len, spans)))
+    return chunks.written(x, spans, x[key] + value if add else value)
 
 
 def _write_through(k: Context, x: Array, view: Block, write: Any) -> Array:
