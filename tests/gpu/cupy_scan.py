@@ -167,5 +167,5 @@ def sources():
     folder = Path(gpu.__file__).parent
     for path in sorted(folder.rglob("*.py")):
         label = path.relative_to(folder).as_posix()
-        if not re.search(r"(^|[/_])(cpu|cluster|dask|machine)", label):
+        if not re.search(r"(^|[/_])(cpu|blocked|cluster|dask|machine)", label):
             yield label, path.read_text()
