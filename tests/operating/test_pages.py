@@ -168,13 +168,20 @@ def test_names_stay_text(page, team):
     assert page.complaints() == []
 
 
-def test_the_tables_fit_half_a_screen(page, server, session):
+def test_the_tables_fit_half_a_screen(page, team):
+    token = team.add("vision")
+    wide = ["0" * 16, "vision", "train.py" * 8, "disconnected", "59 min", "100,000", "1,023 MiB", "10,000,000"]
+    cells = "e.querySelectorAll('#sessions tbody td')"
+    fill = f"{cells}.forEach((cell, n) => (cell.firstElementChild ?? cell).textContent = {wide}[n])"
     size = page.browser.get_window_size()
     page.browser.set_window_size(900, size["height"])
     try:
-        page.browser.get(server.url)
-        page.shows("#sessions", session.id)
-        assert page.each(".rows", "e.scrollWidth - e.clientWidth") == [0, 0]
+        with team.connect(token) as session:
+            page.browser.get(team.server.url)
+            page.sign_in(token)
+            page.shows("#sessions", session.id)
+            overflow = page.each(".rows", f"({fill}, e.scrollWidth - e.clientWidth)")
+        assert overflow == [0, 0]
     finally:
         page.browser.set_window_size(**size)
 
