@@ -1,6 +1,9 @@
 """What the cluster holds, and what happens when its ops fail or its processes stop."""
 
+import contextlib
+import signal
 import subprocess
+import time
 
 import httpx
 import numpy as np
@@ -11,6 +14,7 @@ from dask_processes import CHUNK, dask_cluster, eventually
 import tensorwire as tw
 from servers import COMMAND, clean_environment, serve
 from surviving.harness import interrupted
+from tensorwire_server.backends.cluster.link import Link
 from tensorwire_shared.errors import UnavailableError
 
 DATA = np.arange(4.0 * CHUNK)
@@ -101,6 +105,22 @@ def test_a_cancelled_copy_leaves_no_chunk_behind(cluster):
         for worker in cluster.workers:
             psutil.Process(worker.pid).resume()
     eventually(lambda: cluster.ask("s.rpc.active + s.rpc._pending_count, len(s.tasks)") == (0, 0))
+
+
+def test_an_abandoned_fetch_harms_no_other(cluster):
+    with contextlib.closing(Link(cluster.address)) as link:
+        future = link.finish(link.send(("abandoned", 0), DATA))
+        fetches = []
+        with contextlib.ExitStack() as stack:
+            for worker in cluster.workers:
+                worker.send_signal(signal.SIGSTOP)
+                stack.callback(worker.send_signal, signal.SIGCONT)
+            for _ in range(10):  # more than Dask runs at once, so that the last ones share a request
+                fetches.append(link.fetch(future))
+                time.sleep(0.02)
+            fetches.pop().cancel()
+        for fetch in [*fetches, link.fetch(future)]:
+            np.testing.assert_array_equal(link.finish(fetch), DATA)
 
 
 def test_a_killed_worker_and_then_a_killed_scheduler():

@@ -25,6 +25,14 @@ _POLL_SECONDS = 0.2
 _LOST = "the cluster lost a tensor that it cannot compute again, since a worker or the scheduler stopped"
 
 
+async def _computed(future: Any) -> None:
+    """Wait until a worker holds the result, or raise the task's error."""
+    if future.status != "finished":
+        await future.exception(asynchronous=True)
+    if future.status in ("error", "cancelled"):
+        await future
+
+
 class Link:
     def __init__(self, address: str) -> None:
         self.address = address
@@ -114,10 +122,7 @@ class Link:
 
         async def each() -> None:
             for future in futures:
-                if future.status != "finished":
-                    await future.exception(asynchronous=True)
-                if future.status in ("error", "cancelled"):
-                    await future
+                await _computed(future)
 
         self.finish(self.start(each), cancellable)
 
@@ -137,7 +142,12 @@ class Link:
         return self.start(scatter)
 
     def fetch(self, future: Any) -> concurrent.futures.Future[Any]:
-        return self.start(lambda: self.client.gather(future, asynchronous=True))
+        async def gather() -> Any:
+            await _computed(future)
+            # Dask's gathers share requests. Cancelling one would fail the others, and every later one.
+            return await asyncio.shield(self.client.gather(future, asynchronous=True))
+
+        return self.start(gather)
 
     def close(self) -> None:
         self._closed.set()
