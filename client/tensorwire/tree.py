@@ -13,7 +13,8 @@ from tensorwire_shared.limits import MAX_TREE_DEPTH
 Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 
 
-def _children(node: Any) -> tuple[Any, Iterable[Any]] | None:
+def contents(node: Any) -> tuple[Any, Iterable[Any]] | None:
+    """A container's keys or height, and its children. None for a leaf."""
     if isinstance(node, list | tuple | TensorArray):
         return None, node
     if isinstance(node, dict):
@@ -29,7 +30,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def _walk(node: Any, leaves: list[Any], depth: int) -> Structure:
-    found = None if type(node) is Tensor else _children(node)
+    found = None if type(node) is Tensor else contents(node)
     if found is None:
         leaves.append(node)
         return None
@@ -84,7 +85,7 @@ def aligned(tree: Any, structure: Structure, what: str) -> list[Any]:
             )
         return [tree]
     kind, extra, children = structure
-    found = _children(tree)
+    found = contents(tree)
     if issubclass(kind, dict):
         items = [tree[key] for key in extra] if isinstance(tree, dict) and tree.keys() == set(extra) else None
     else:

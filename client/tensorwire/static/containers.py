@@ -47,15 +47,13 @@ class Containers:
 
 
 def _keys(node: Any) -> Any:
-    return tuple(node) if isinstance(node, dict) else getattr(node, "height", None)
+    found = tree.contents(node)
+    return found[0] if found else None
 
 
 def _items(node: Any) -> list[Any]:
-    if isinstance(node, SelectedRows):
-        return [node.rows, node.value]
-    if isinstance(node, dict):
-        return list(node.values())
-    return list(node) if isinstance(node, list | tuple | TensorArray) else []
+    found = tree.contents(node)
+    return list(found[1]) if found else []
 
 
 def _mutable(node: Any) -> Iterator[Any]:
