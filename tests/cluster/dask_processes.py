@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -45,6 +46,14 @@ class Cluster:
     def start_worker(self):
         options = ["--no-nanny", "--nthreads", "1", "--memory-limit", self._memory, "--local-directory", self._folder]
         self.workers.append(self._start("worker", self.address, *options))
+
+    @contextlib.contextmanager
+    def workers_suspended(self):
+        with contextlib.ExitStack() as stack:
+            for worker in self.workers:
+                worker.send_signal(signal.SIGSTOP)
+                stack.callback(worker.send_signal, signal.SIGCONT)
+            yield
 
     def ask(self, question):
         """Calls `question` on the scheduler's state."""

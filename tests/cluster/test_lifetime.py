@@ -1,7 +1,6 @@
 """What the cluster holds, and what happens when its ops fail or its processes stop."""
 
 import contextlib
-import signal
 import subprocess
 import time
 
@@ -76,15 +75,10 @@ def test_memory_is_checked_before_the_workers_see_anything(cluster):
 def test_ctrl_c_cancels_an_op_that_waits_for_the_workers(cluster):
     x = tw.asarray(DATA)
     tw.synchronize()
-    for worker in cluster.workers:
-        psutil.Process(worker.pid).suspend()
-    try:
+    with cluster.workers_suspended():
         with interrupted(lambda: cluster.ask("any(w.processing for w in s.workers.values())")):
             tw.sum(x * 2).item()
         assert (tw.ones(2, device="cpu") + 1).tolist() == [2, 2]
-    finally:
-        for worker in cluster.workers:
-            psutil.Process(worker.pid).resume()
     assert tw.sum(x).item() == DATA.sum()
     del x
     eventually(lambda: cluster.ask("len(s.tasks)") == 0)
@@ -94,16 +88,11 @@ def test_a_cancelled_copy_leaves_no_chunk_behind(cluster):
     here = tw.asarray(DATA, device="cpu")
     tw.synchronize()
     eventually(lambda: cluster.ask("len(s.tasks)") == 0)
-    for worker in cluster.workers:
-        psutil.Process(worker.pid).suspend()
-    try:
+    with cluster.workers_suspended():
         with interrupted(lambda: cluster.ask("s.rpc.active + s.rpc._pending_count") >= 2):
             here.copy_to("cluster")
             tw.synchronize()
         assert tw.sum(here).item() == DATA.sum()
-    finally:
-        for worker in cluster.workers:
-            psutil.Process(worker.pid).resume()
     eventually(lambda: cluster.ask("s.rpc.active + s.rpc._pending_count, len(s.tasks)") == (0, 0))
 
 
@@ -111,10 +100,7 @@ def test_an_abandoned_fetch_harms_no_other(cluster):
     with contextlib.closing(Link(cluster.address)) as link:
         future = link.finish(link.send(("abandoned", 0), DATA))
         fetches = []
-        with contextlib.ExitStack() as stack:
-            for worker in cluster.workers:
-                worker.send_signal(signal.SIGSTOP)
-                stack.callback(worker.send_signal, signal.SIGCONT)
+        with cluster.workers_suspended():
             for _ in range(10):  # more than Dask runs at once, so that the last ones share a request
                 fetches.append(link.fetch(future))
                 time.sleep(0.02)
