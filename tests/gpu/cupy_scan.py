@@ -12,7 +12,7 @@ import cupyx
 import cupyx.scipy.special
 import numpy as np
 
-from tensorwire_server.backends import gpu
+from tensorwire_server.backends.cuda import backend as gpu
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.ops.registry import OPS
 
@@ -164,8 +164,8 @@ class Scan(ast.NodeVisitor):
 
 def sources():
     """Every back-end module that can run on a GPU."""
-    folder = Path(gpu.__file__).parent
+    folder = Path(gpu.__file__).parent.parent
     for path in sorted(folder.rglob("*.py")):
         label = path.relative_to(folder).as_posix()
-        if not re.search(r"(^|[/_])(cpu|blocked|cluster|dask|machine)", label):
+        if not re.search(r"(^|[/_])(cpu|aten|loops|cluster|machine)", label):
             yield label, path.read_text()

@@ -12,8 +12,8 @@ cupy = pytest.importorskip("cupy", reason="CuPy has no wheel for this platform")
 
 from cupy_scan import CLASSES, ROOTS, XP, Scan, check_call, sources  # noqa: E402
 
-from tensorwire_server.backends.kernels import KERNELS  # noqa: E402
-from tensorwire_server.backends.kernels.gpu import GPU_KERNELS  # noqa: E402
+from tensorwire_server.backends.cuda.overrides import GPU_KERNELS  # noqa: E402
+from tensorwire_server.backends.reference import KERNELS  # noqa: E402
 from tensorwire_shared import dtypes  # noqa: E402
 from tensorwire_shared.ops.elementwise import UFUNCS  # noqa: E402
 from tensorwire_shared.ops.registry import OPS  # noqa: E402
@@ -85,7 +85,7 @@ def test_the_back_end_calls_no_method_that_nothing_has():
     known = defined.union(*map(dir, [*CLASSES, np.ndarray, np.dtype, ThreadPoolExecutor, str, bytes, list, dict, set]))
     on_results = [
         node.func.attr
-        for node in ast.walk(ast.parse(SOURCES["gpu.py"]))
+        for node in ast.walk(ast.parse(SOURCES["cuda/backend.py"]))
         if isinstance(node, ast.Call)
         and isinstance(node.func, ast.Attribute)
         and isinstance(node.func.value, ast.Call | ast.Subscript)

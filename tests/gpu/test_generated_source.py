@@ -10,10 +10,11 @@ import pytest
 
 cupy = pytest.importorskip("cupy", reason="CuPy has no wheel for this platform")
 
-from tensorwire_server.backends import cuda_chains  # noqa: E402
 from tensorwire_server.backends.base import Group  # noqa: E402
-from tensorwire_server.backends.cpu import CpuBackend  # noqa: E402
-from tensorwire_server.backends.cuda_source import (  # noqa: E402
+from tensorwire_server.backends.cpu.backend import CpuBackend  # noqa: E402
+from tensorwire_server.backends.cuda import chains as cuda_chains  # noqa: E402
+from tensorwire_server.backends.cuda import rows as gpu_rows  # noqa: E402
+from tensorwire_server.backends.cuda.source import (  # noqa: E402
     COMPOSITES,
     ON_BOOLS,
     ON_FLOATS,
@@ -21,8 +22,7 @@ from tensorwire_server.backends.cuda_source import (  # noqa: E402
     generate,
     operand_dtypes,
 )
-from tensorwire_server.backends.kernels import gpu_rows  # noqa: E402
-from tensorwire_server.backends.lowering import lower  # noqa: E402
+from tensorwire_server.backends.reference.lowering import lower  # noqa: E402
 from tensorwire_server.backends.stepwise import stepwise  # noqa: E402
 from tensorwire_shared import dtypes  # noqa: E402
 from tensorwire_shared.calls import Call  # noqa: E402

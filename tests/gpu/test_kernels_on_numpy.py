@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from tensorwire_server.backends.cpu import CpuBackend
-from tensorwire_server.backends.kernels.gpu import GPU_KERNELS
-from tensorwire_server.backends.lowering import definition_for, lower
+from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_server.backends.cuda.overrides import GPU_KERNELS
+from tensorwire_server.backends.reference.lowering import definition_for, lower
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.places import CPU, Layout

@@ -15,8 +15,8 @@ import stand_in
 
 import tensorwire as tw
 from servers import serve
-from tensorwire_server.backends import gpu
-from tensorwire_server.backends.cpu import CpuBackend
+from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_server.backends.cuda import backend as gpu
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import CPU, Layout, Place

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from tensorwire_server.backends.kernels.table import kernel
+from tensorwire_server.backends.reference.table import kernel
 from tensorwire_server.cli import main
 
 

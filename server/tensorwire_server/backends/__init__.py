@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tensorwire_server.backends.base import Backend
-from tensorwire_server.backends.cpu import CpuBackend
-from tensorwire_server.backends.gpu import GpuBackend, count_gpus
+from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_server.backends.cuda.backend import GpuBackend, count_gpus
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import CPU, Place

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from tensorwire_server.backends.base import Backend
-from tensorwire_server.backends.cpu import CpuBackend
+from tensorwire_server.backends.cpu.backend import CpuBackend
 from tensorwire_server.engine.executor import Failure
 from tensorwire_server.engine.memory import Pool, bytes_by_place
 from tensorwire_server.engine.plans import Planner

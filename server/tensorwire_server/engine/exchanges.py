@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.lowering import lower
+from tensorwire_server.backends.reference.lowering import lower
 from tensorwire_server.engine.plans import Plan
 from tensorwire_shared.binding import bind
 from tensorwire_shared.calls import Call

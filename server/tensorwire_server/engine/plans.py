@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorwire_server.backends.base import Array, Backend, Fused, GroupKind, Kernel
-from tensorwire_server.backends.cpu import CpuBackend
-from tensorwire_server.backends.lowering import lower
+from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_server.backends.reference.lowering import lower
 from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnsupportedError

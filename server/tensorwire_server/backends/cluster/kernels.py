@@ -9,8 +9,8 @@ import numpy as np
 
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.cluster import chunks
-from tensorwire_server.backends.kernels.indexing import key_of
-from tensorwire_server.backends.kernels.table import Context, Definition, kernel
+from tensorwire_server.backends.reference.indexing import key_of
+from tensorwire_server.backends.reference.table import Context, Definition, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.binding import bind
 from tensorwire_shared.blocks import Block

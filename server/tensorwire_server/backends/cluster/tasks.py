@@ -10,8 +10,8 @@ import numpy as np
 from distributed import get_worker
 
 from tensorwire_server.backends.base import Array, Kernel
-from tensorwire_server.backends.cpu import CpuBackend
-from tensorwire_server.backends.lowering import lower
+from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_server.backends.reference.lowering import lower
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call
 from tensorwire_shared.places import CPU

@@ -17,9 +17,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.cuda_chains import Chains, kind_of
-from tensorwire_server.backends.kernels.gpu import GPU_KERNELS
-from tensorwire_server.backends.kernels.gpu_rows import ROW_KERNELS
+from tensorwire_server.backends.cuda.chains import Chains, kind_of
+from tensorwire_server.backends.cuda.overrides import GPU_KERNELS
+from tensorwire_server.backends.cuda.rows import ROW_KERNELS
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import Place

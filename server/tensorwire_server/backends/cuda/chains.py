@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwire_server.backends.base import Array, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.cuda_source import PREAMBLE, Source, generate, operand_dtypes
+from tensorwire_server.backends.cuda.source import PREAMBLE, Source, generate, operand_dtypes
 from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared.places import Place
 

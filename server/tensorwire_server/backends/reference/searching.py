@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, kernel
+from tensorwire_server.backends.reference.table import Context, kernel
 from tensorwire_shared import dtypes
 
 

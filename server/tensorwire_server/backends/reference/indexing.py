@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import KERNELS, Context, always, kernel
+from tensorwire_server.backends.reference.table import KERNELS, Context, always, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.binding import bind

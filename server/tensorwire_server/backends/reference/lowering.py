@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array, Backend, Kernel
-from tensorwire_server.backends.kernels import KERNELS, Context, Definition
+from tensorwire_server.backends.reference import KERNELS, Context, Definition
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import KernelError

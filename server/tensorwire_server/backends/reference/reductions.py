@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, cast_bytes, kernel
+from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import normal_axes
 

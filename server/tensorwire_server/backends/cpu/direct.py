@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Backend, Kernel
-from tensorwire_server.backends.kernels import KERNELS, Context
-from tensorwire_server.backends.kernels.indexing import key_of
-from tensorwire_server.backends.kernels.linalg import FEW
+from tensorwire_server.backends.reference import KERNELS, Context
+from tensorwire_server.backends.reference.indexing import key_of
+from tensorwire_server.backends.reference.linalg import FEW
 from tensorwire_shared import dtypes
 
 # Given operands of the result's dtype, these give a new array of exactly its spec, so nothing needs checking after.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, kernel
+from tensorwire_server.backends.reference.table import Context, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.scalar import Scalar
 

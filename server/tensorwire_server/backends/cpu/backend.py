@@ -9,9 +9,9 @@ import numpy as np
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.blocked import Blocked, aligned_empty, can_block, in_c_order
-from tensorwire_server.backends.direct import direct
-from tensorwire_server.backends.lowering import lower
+from tensorwire_server.backends.cpu.blocked import Blocked, aligned_empty, can_block, in_c_order
+from tensorwire_server.backends.cpu.direct import direct
+from tensorwire_server.backends.reference.lowering import lower
 from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, cast_bytes, kernel
+from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.fft import transform_sizes
 from tensorwire_shared.ops.linalg import parse_einsum

@@ -1,6 +1,6 @@
 """Kernels that every back end shares. An op without one here runs the back end's function of the same name."""
 
-from tensorwire_server.backends.kernels import (  # noqa: F401
+from tensorwire_server.backends.reference import (  # noqa: F401
     creation,
     elementwise,
     indexing,
@@ -11,6 +11,6 @@ from tensorwire_server.backends.kernels import (  # noqa: F401
     reductions,
     searching,
 )
-from tensorwire_server.backends.kernels.table import KERNELS, Context, Definition
+from tensorwire_server.backends.reference.table import KERNELS, Context, Definition
 
 __all__ = ["KERNELS", "Context", "Definition"]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.indexing import checked
-from tensorwire_server.backends.kernels.linalg import matmul
-from tensorwire_server.backends.kernels.table import Context, cast_bytes, kernel
+from tensorwire_server.backends.reference.indexing import checked
+from tensorwire_server.backends.reference.linalg import matmul
+from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.ops.nn import Pair, pair, window_counts

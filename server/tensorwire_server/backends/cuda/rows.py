@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels import nn
-from tensorwire_server.backends.kernels.table import Context, Definition, kernel
+from tensorwire_server.backends.reference import nn
+from tensorwire_server.backends.reference.table import Context, Definition, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.kernels.table import Context, always, cast_bytes, kernel
+from tensorwire_server.backends.reference.table import Context, always, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.elementwise import whole_step
