@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import servers
 import tensorwire as tw
 from servers import serve
 
@@ -18,6 +19,11 @@ os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when first imported
 
 def pytest_addoption(parser):
     parser.addoption("--place", default="cpu", help="the place that tensors are made on, such as gpu:0")
+    parser.addoption("--kernels", default="auto", help="plain starts every server without ATen")
+
+
+def pytest_configure(config):
+    servers.KERNELS = config.getoption("--kernels")
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tensorwire_server"]
+KERNELS = "auto"  # from pytest's --kernels; a test's own flag wins
 
 
 def clean_environment(**variables):
@@ -36,7 +37,7 @@ class Server:
 def serve(*flags, places="cpu", port=0, env=None, command=COMMAND):
     with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "log", "w") as log:
         arguments = [*command, "serve", "--port", str(port), "--places", places, *map(str, flags)]
-        environment = clean_environment(**(env or {}))
+        environment = clean_environment(**{"TENSORWIRE_KERNELS": KERNELS, **(env or {})})
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as process:
             try:
                 found = re.search(r"https?://\S+", process.stdout.readline())

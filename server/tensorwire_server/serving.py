@@ -116,7 +116,9 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
     sock = _listen(settings.host, settings.port)
     _allow_many_sockets()
     _limit_blas_threads()
-    backends, gpu_problem = open_backends(settings.places, settings.dask, settings.dask_chunk)
+    backends, gpu_problem = open_backends(
+        settings.places, settings.dask, settings.dask_chunk, settings.kernels == "auto"
+    )
     engine = Engine(backends, gpu_problem, settings.memory_limit, settings.lease, settings.optimise)
     if settings.memory_limit is None:
         engine.chores.append(lambda: _follow_capacity(engine))
@@ -145,6 +147,9 @@ def serve(settings: Settings, with_parent: bool = False) -> None:
         url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         if gpu_problem and settings.places == ["auto"]:
             log.info("serving no GPU: %s", gpu_problem)
+        for place, backend in backends.items():
+            sources, problem = backend.sources()
+            log.info("kernels on %s: %s%s", place, ", ".join(sources), f" (no ATen: {problem})" if problem else "")
         if with_parent:
             threading.Thread(target=_exit_with_parent, args=(engine,), daemon=True).start()
         asyncio.new_event_loop().run_until_complete(_Server(config, engine, url, settings.grace).serve([sock]))

@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     dask: str | None = None
     dask_chunk: Annotated[int, BeforeValidator(parse_size)] = Field(32 * MIB, ge=KIB)
     log_format: Literal["text", "json"] = "text"
+    kernels: Literal["auto", "plain"] = "auto"
     optimise: bool = True
 
 

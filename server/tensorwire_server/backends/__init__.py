@@ -11,7 +11,7 @@ from tensorwire_shared.places import CPU, Place
 
 
 def open_backends(
-    names: Sequence[str], dask: str | None = None, chunk_bytes: int = 32 * MIB
+    names: Sequence[str], dask: str | None = None, chunk_bytes: int = 32 * MIB, aten: bool = True
 ) -> tuple[dict[Place, Backend], str | None]:
     """The back ends for `--places`, and the reason why a GPU is not among them, if none is."""
     problem = "it was not listed in --places"
@@ -27,9 +27,9 @@ def open_backends(
     backends: dict[Place, Backend] = {}
     for place in places:
         if place.kind == "cpu":
-            backends[place] = CpuBackend(place, siblings=sum(other.kind == "cpu" for other in places))
+            backends[place] = CpuBackend(place, siblings=sum(other.kind == "cpu" for other in places), aten=aten)
         elif place.kind == "gpu":
-            backends[place] = GpuBackend(place)
+            backends[place] = GpuBackend(place, aten)
         else:
             backends[place] = _open_cluster(place, dask, chunk_bytes)
     return backends, None if any(place.kind == "gpu" for place in places) else problem

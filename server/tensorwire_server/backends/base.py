@@ -90,9 +90,13 @@ class Backend:
     def supports(self, name: str) -> bool:
         return True
 
-    def own_kernel(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel | None:
-        """A kernel that is not made from a definition. This may also refuse a form of a supported op."""
-        return None
+    def sources(self) -> tuple[list[str], str | None]:
+        """Where its kernels come from, in the order of choice, and why ATen is not among them if it is not."""
+        raise NotImplementedError
+
+    def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
+        """Choose the kernel, from the call and the specs alone. This may also refuse a form of a supported op."""
+        raise NotImplementedError
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of arrays so that any thread can call it, and its results can be stored."""

@@ -29,6 +29,7 @@ def serve(
     dask: str | None = _flag("ADDRESS", "A Dask scheduler, for the place cluster; or local, to start workers here."),
     dask_chunk: str | None = _flag("SIZE", "The size of a float64 chunk on the cluster. Default: 32MiB."),
     log_format: str | None = _flag("text|json", "Default: text."),
+    kernels: str | None = _flag("auto|plain", "plain leaves PyTorch's kernels out. Default: auto."),
     optimise: bool | None = typer.Option(None, help="Fuse kernels and reuse buffers. Default: on.", show_default=False),
     with_parent: bool = typer.Option(False, hidden=True),
 ) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorwire_server.backends.base import Array, Backend, Fused, GroupKind, Kernel
 from tensorwire_server.backends.cpu.backend import CpuBackend
-from tensorwire_server.backends.reference.lowering import lower
 from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnsupportedError
@@ -59,7 +58,7 @@ class Planner:
             return self._transfer(self.backend(inputs[0].place), backend, out, call.attrs["blocking"])
         if not backend.supports(call.name):
             raise UnsupportedError(f'{call.name} does not run on {out.place}; move its inputs with copy_to("cpu")')
-        kernel = backend.own_kernel(call, inputs, outputs) or lower(backend, call, inputs, outputs)
+        kernel = backend.lower(call, inputs, outputs)
         plan = Plan(
             call.name, outputs, backend, kernel, backend.launch(kernel.fn), workspace=kernel.workspace, view=kernel.view
         )

@@ -18,15 +18,19 @@ _LIMITS = {name.lower(): value for name, value in vars(limits).items() if name.s
 
 def info_for(request: Request) -> dict[str, Any]:
     engine, user = engine_of(request), user_of(request)
-    places = [
-        {
-            "place": str(place),
-            "description": description,
-            "memory_limit": user.accounts[place].limit,
-            "unsupported": [name for name in OPS if not engine.planner.backends[place].supports(name)],
-        }
-        for place, description in engine.descriptions.items()
-    ]
+    places = []
+    for place, backend in engine.planner.backends.items():
+        sources, aten_problem = backend.sources()
+        places.append(
+            {
+                "place": str(place),
+                "description": engine.descriptions[place],
+                "kernels": sources,
+                "aten_problem": aten_problem,
+                "memory_limit": user.accounts[place].limit,
+                "unsupported": [name for name in OPS if not backend.supports(name)],
+            }
+        )
     return {
         "version": __version__,
         "protocol": wire.PROTOCOL_VERSION,

@@ -192,6 +192,8 @@ class OpReply(BaseModel):
 class PlaceInfo(BaseModel):
     place: PlaceName
     description: str
+    kernels: list[str] = Field(description="Where its kernels come from: loops, aten or reference, in that order.")
+    aten_problem: str | None = Field(description="Why aten is not among them.")
     memory_limit: int = Field(description="The bytes that this user may hold there.")
     unsupported: list[str] = Field(description="The ops that do not run there.")
 

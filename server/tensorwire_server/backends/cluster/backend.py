@@ -21,6 +21,7 @@ from tensorwire_server.backends.cluster import chunks, planning, tasks
 from tensorwire_server.backends.cluster.kernels import CLUSTER_KERNELS
 from tensorwire_server.backends.cluster.link import Link
 from tensorwire_server.backends.cluster.local import LocalWorkers
+from tensorwire_server.backends.reference import lowering
 from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call
@@ -61,7 +62,10 @@ class ClusterBackend(Backend):
     def supports(self, name: str) -> bool:
         return name in planning.SUPPORTED
 
-    def own_kernel(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel | None:
+    def sources(self) -> tuple[list[str], str | None]:
+        return ["reference"], "the cluster's workers run NumPy"
+
+    def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
         planning.check(call, inputs, outputs, self.batch_elements)
         if call.name in planning.COPIES:
             return Kernel(call, inputs, outputs, lambda x: x)
@@ -71,7 +75,7 @@ class ClusterBackend(Backend):
             return Kernel(call, inputs, outputs, planning.empty(outputs))
         if call.name in planning.ELEMENTWISE:
             return Kernel(call, inputs, outputs, planning.chunk_by_chunk(call, outputs[0], self.batch_elements))
-        return None
+        return lowering.lower(self, call, inputs, outputs)
 
     def group(self, kernel: Kernel) -> GroupKind | None:
         # A group's intermediates are not charged. One that could never be held stays out, to be refused.

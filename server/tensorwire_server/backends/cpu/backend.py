@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends import machine
+from tensorwire_server.backends.aten import Aten
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
 from tensorwire_server.backends.cpu.blocked import Blocked, aligned_empty, can_block, in_c_order
+from tensorwire_server.backends.cpu.bridge import HostBridge
 from tensorwire_server.backends.cpu.direct import direct
 from tensorwire_server.backends.reference.lowering import lower
 from tensorwire_server.backends.stepwise import stepwise
@@ -25,8 +27,9 @@ class CpuBackend(Backend):
     quick_bytes = 64 * KIB
     batch_elements = 1 << 15
 
-    def __init__(self, place: Place, siblings: int = 1) -> None:
+    def __init__(self, place: Place, siblings: int = 1, aten: bool = False) -> None:
         super().__init__(place)
+        self._aten = Aten(HostBridge(), aten)
         self._siblings = siblings
 
     @cached_property
@@ -39,7 +42,12 @@ class CpuBackend(Backend):
     def capacity(self) -> int:
         return machine.memory_bytes() * 3 // 4 // self._siblings
 
-    def own_kernel(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
+    def sources(self) -> tuple[list[str], str | None]:
+        return ["loops", "reference"] if self._aten.problem else ["loops", "aten", "reference"], self._aten.problem
+
+    def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
+        if found := self._aten.kernel(call, inputs, outputs):
+            return found
         kernel = lower(self, call, inputs, outputs)
         kernel.fn = direct(self, kernel) or kernel.fn
         if can_block(kernel):

@@ -20,7 +20,9 @@ from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupK
 from tensorwire_server.backends.cuda.chains import Chains, kind_of
 from tensorwire_server.backends.cuda.overrides import GPU_KERNELS
 from tensorwire_server.backends.cuda.rows import ROW_KERNELS
+from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
+from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
@@ -73,7 +75,7 @@ class GpuBackend(Backend):
     overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS | ROW_KERNELS
     drives_copies = True
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, aten: bool = False) -> None:
         super().__init__(place)
         try:
             count = count_gpus()
@@ -98,6 +100,12 @@ class GpuBackend(Backend):
 
     def capacity(self) -> int:
         return int(self._device.mem_info[0] * 0.9)
+
+    def sources(self) -> tuple[list[str], str | None]:
+        return ["loops", "reference"], "this place cannot lend its arrays to it"
+
+    def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
+        return lowering.lower(self, call, inputs, outputs)
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         use = self._device.use

@@ -1,0 +1,56 @@
+"""How an ATen kernel is declared. No module imports PyTorch: a kernel reaches it through its context."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from tensorwire_shared.specs import Spec
+
+Tensor: TypeAlias = Any  # a torch.Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A call and its specs, which is all that the choice of a kernel may depend on."""
+
+    name: str
+    attrs: Mapping[str, Any]
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    on_gpu: bool
+
+    @property
+    def out(self) -> Spec:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Context(Case):
+    """A kernel's first argument. The operands follow it as tensors or numbers, and the attributes are keywords."""
+
+    torch: Any
+    dtype: Any  # PyTorch's name for the dtype to compute in
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype is self.dtype else tensor.to(self.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """The function must leave its operands as they are. Its results are rounded to their specs' dtypes afterwards."""
+
+    fn: Callable[..., Any]
+    accepts: Callable[[Case], bool] = lambda case: True  # asked only for real floats, and when nothing is empty
+    workspace: Callable[[Case], int] = lambda case: 0  # in bytes, besides the results and the casts
+
+
+KERNELS: dict[str, Definition] = {}
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def kernel(*names: str, **options: Any) -> Callable[[_F], _F]:
+    def register(fn: _F) -> _F:
+        KERNELS.update(dict.fromkeys(names, Definition(fn, **options)))
+        return fn
+
+    return register
