@@ -10,7 +10,7 @@ from tensorwire.functions.arguments import Integers, Operand, integer, integers,
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError
-from tensorwire_shared.ops.nn import Pair, pair
+from tensorwire_shared.ops.images import Pair, pair
 from tensorwire_shared.ops.shapes import known
 from tensorwire_shared.places import Layout
 

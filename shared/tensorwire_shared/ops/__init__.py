@@ -1,10 +1,12 @@
 """The op registry: each op's name, attribute schema and inference, one module per family."""
 
 from tensorwire_shared.ops import (  # noqa: F401
+    attention,
     control,
     creation,
     elementwise,
     fft,
+    images,
     indexing,
     linalg,
     manipulation,

@@ -1,8 +1,10 @@
 """Kernels that every back end shares. An op without one here runs the back end's function of the same name."""
 
 from tensorwire_server.backends.reference import (  # noqa: F401
+    attention,
     creation,
     elementwise,
+    images,
     indexing,
     linalg,
     manipulation,
