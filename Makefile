@@ -25,7 +25,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python benchmarks/run.py --write $(ARGS)
 
 test-image: $(READY)
 	PYTHON=$(abspath $(BIN)/python) bash docker/test-image.sh

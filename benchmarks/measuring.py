@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
+OURS, PLAIN = "Tensorwire", "Without ATen"
 
 
 @dataclass
@@ -24,6 +25,16 @@ class Row:
     figure: str
     target: str
     met: bool
+
+
+@dataclass
+class Comparison:
+    """A job that several libraries ran."""
+
+    job: str
+    seconds: dict[str, float]  # by who did it
+    ratio: float  # of our time to the faster peer's
+    limit: float
 
 
 @dataclass
@@ -60,6 +71,10 @@ class Paired:
     baseline: float
     ratio: float
 
+    @classmethod
+    def of(cls, ours: Sequence[float], baseline: Sequence[float]) -> "Paired":
+        return cls(*map(statistics.median, (ours, baseline, [x / y for x, y in zip(ours, baseline, strict=True)])))
+
     def at_most(self, job: str, baseline: str, limit: float) -> Row:
         return self._row(job, baseline, f"{self.ratio:.2f}x the time", f"at most {limit:g}x", self.ratio <= limit)
 
@@ -89,8 +104,7 @@ def paired(
         for side, job in zip(times, (ours, baseline)):
             time.sleep(rest)
             side.append(timed(job) / each)
-    first, second = (side[1:] for side in times)  # the first pair warms up
-    return Paired(*map(statistics.median, (first, second, [x / y for x, y in zip(first, second)])))
+    return Paired.of(*(side[1:] for side in times))  # the first pair warms up
 
 
 class Memory:

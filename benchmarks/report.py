@@ -2,23 +2,51 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from pathlib import Path
 
-from measuring import HERE, Row, duration
+from measuring import HERE, OURS, PLAIN, Comparison, Row, duration
 
-DOCS = HERE.parent / "docs"
+PAGE = HERE.parent / "docs" / "performance.md"
+COLUMNS = [OURS, PLAIN, "PyTorch", "JAX"]
 Headline = Mapping[str, Mapping[str, float]]
 
 
-def line(row: Row) -> str:
-    cells = [row.job, row.ours, row.baseline, row.figure, row.target, "met" if row.met else "**missed**"]
+def _cells(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def table(rows: Sequence[Row]) -> str:
-    return "\n".join(["| Job | Tensorwire | Baseline | Result | Target | |", "|---" * 6 + "|", *map(line, rows)])
+def _table(headings: Sequence[str], lines: Iterable[str]) -> str:
+    return "\n".join([_cells(*headings), "|---" * len(headings) + "|", *lines])
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def _row(row: Row) -> str:
+    return _cells(row.job, row.ours, row.baseline, row.figure, row.target, _verdict(row.met))
+
+
+def _comparison(row: Comparison, times: Iterable[str]) -> str:
+    return _cells(row.job, *times, f"{row.ratio:.2f}x", f"at most {row.limit:g}x", _verdict(row.ratio <= row.limit))
+
+
+def line(row: Row | Comparison) -> str:
+    """For the terminal, where there are no headings."""
+    if isinstance(row, Row):
+        return _row(row)
+    return _comparison(row, (f"{name} {duration(row.seconds[name])}" for name in COLUMNS if name in row.seconds))
+
+
+def _comparisons(rows: Sequence[Comparison]) -> str:
+    names = [name for name in COLUMNS if any(name in row.seconds for row in rows)]
+    lines = (_comparison(row, (duration(row.seconds[n]) if n in row.seconds else "" for n in names)) for row in rows)
+    return _table(["Job", *names, "Time against the faster peer", "Target", ""], lines)
+
+
+def _rows(rows: Sequence[Row]) -> str:
+    return _table(["Job", OURS, "Baseline", "Result", "Target", ""], map(_row, rows))
 
 
 def chart(headline: Headline) -> str:
@@ -40,17 +68,23 @@ def chart(headline: Headline) -> str:
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
-def write(
-    kind: str, machine: str, rows: Sequence[Row], headline: Headline, page: Path = DOCS / "performance.md"
-) -> None:
-    """Replace the page's section for one kind of place."""
+def _replace(section: str, *parts: str) -> None:
+    between = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
+    text, found = between.subn(lambda _: "\n\n".join(parts), PAGE.read_text("utf-8"), count=1)
+    if not found:
+        raise SystemExit(f"{PAGE} has no section marked <!-- {section} -->")
+    PAGE.write_text(text, "utf-8")
+
+
+def write_kernels(kind: str, machine: str, rows: Sequence[Row | Comparison]) -> None:
+    compared, others = [row for row in rows if isinstance(row, Comparison)], [r for r in rows if isinstance(r, Row)]
+    _replace(f"{kind} kernels", machine, _comparisons(compared), _rows(others))
+
+
+def write_service(kind: str, machine: str, rows: Sequence[Row], headline: Headline) -> None:
     image = f"images/performance-{kind}.svg"
-    (page.parent / image).write_text(chart(headline), "utf-8")
-    names = list(
-        dict.fromkeys(name for name in next(iter(headline.values())) if all(name in t for t in headline.values()))
-    )
-    peers = [f"| | {' | '.join(headline)} |", "|---" * (len(headline) + 1) + "|"]
-    peers += [f"| {name} | {' | '.join(duration(times[name]) for times in headline.values())} |" for name in names]
-    body = "\n\n".join([machine, table(rows), "\n".join(peers), f"![The same times, as bars]({image})"])
-    section = re.compile(rf"(?<=<!-- {kind} -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
-    page.write_text(section.sub(lambda _: body, page.read_text("utf-8"), count=1), "utf-8")
+    (PAGE.parent / image).write_text(chart(headline), "utf-8")
+    names = [name for name in next(iter(headline.values())) if all(name in times for times in headline.values())]
+    peers = (_cells(name, *(duration(times[name]) for times in headline.values())) for name in names)
+    picture = f"![The same times, as bars]({image})"
+    _replace(f"{kind} service", machine, _rows(rows), _table(["", *headline], peers), picture)

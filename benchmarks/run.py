@@ -1,12 +1,14 @@
-"""Run the benchmarks on loopback, and write their figures into docs/performance.md. Needs Linux and 12 GiB."""
+"""Run the benchmarks of docs/performance.md on loopback. Needs Linux, and 12 GiB for the whole run."""
 
 import argparse
-import importlib
+import importlib.metadata
 import json
 import platform
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
@@ -21,18 +23,22 @@ import small_ops
 import tensorwire as tw
 import training
 import transfers
-from measuring import HERE, Setting
+from contests import CONTESTS, Arena
+from measuring import HERE, Row, Setting
 from peers import PEERS
 from servers import serve
 
-JOBS = {
-    job.__name__: job
-    for job in [
-        *(small_ops.round_trip, small_ops.dependent_ops, small_ops.item_writes, small_ops.importing),
-        *(transfers.bulk, transfers.over_4_gib, transfers.host_and_device),
-        *(kernels.chains, kernels.matmul, kernels.freeing, training.step_time, training.far_away),
-        *(sharing.fairness, cluster.principal_components),
-    ]
+# Each of these gets a new server, with this process as its client.
+KERNEL_JOBS = [kernels.distances_memory, kernels.first_call, kernels.matmul, kernels.freeing, transfers.host_and_device]
+SERVICE_JOBS = [
+    *(small_ops.round_trip, small_ops.dependent_ops, small_ops.item_writes, small_ops.importing),
+    *(transfers.bulk, transfers.over_4_gib, training.step_time, training.far_away),
+    *(sharing.fairness, cluster.principal_components),
+]
+JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS}
+GROUPS = {
+    "kernels": [*CONTESTS, *(job.__name__ for job in KERNEL_JOBS)],
+    "service": [*(job.__name__ for job in SERVICE_JOBS), "peers"],
 }
 
 
@@ -46,30 +52,69 @@ def add_peers(headline: dict[str, dict[str, float]], pythons: list[str]) -> None
             headline.setdefault(job, {})[f"{name} {found['version']}"] = seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", metavar="JOB", help=f"run these and write nothing: {', '.join(JOBS)}, peers")
-    parser.add_argument("--place", default="cpu", type=tw.Place, help="such as gpu:0, whose baseline is local CuPy")
+def run_job(name: str, place: tw.Place, headline: dict[str, dict[str, float]]) -> Iterator[Row]:
+    xp = np
+    if place.kind == "gpu":
+        xp = importlib.import_module("cupy")
+        xp.cuda.Device(place.ordinal).use()
+    with serve(places=f"{place},cpu") as server, tw.connect(server.url):
+        yield from JOBS[name](Setting(server, place, xp, headline))
+
+
+def machine(place: tw.Place, *packages: str) -> str:
+    with serve(places=place) as server:
+        device = httpx.get(f"{server.url}/v1/info", trust_env=False).json()["places"][0]["description"]
+    processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
+    return (
+        ", ".join([processor or platform.machine(), "Linux", f"Python {platform.python_version()}", *versions, device])
+        + "."
+    )
+
+
+def shown(rows: Iterable[Any]) -> Iterator[Any]:
+    for row in rows:
+        print(report.line(row), flush=True)
+        yield row
+
+
+def parse() -> argparse.Namespace:
+    groups = " ".join(f"The group {group} is: {', '.join(names)}." for group, names in GROUPS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=groups)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help="jobs, or groups of them; by default, all")
+    parser.add_argument("--place", default="cpu", type=tw.Place, help="such as gpu:0")
+    parser.add_argument("--repeats", default=7, type=int, help="turns for each side, against PyTorch and JAX")
+    parser.add_argument("--no-plain", action="store_true", help="leave out the server that has --kernels plain")
+    parser.add_argument("--write", action="store_true", help="rewrite the docs' tables for each group that ran whole")
     parser.add_argument("--peers-python", metavar="PATH", help="a further interpreter that has peers installed")
     options = parser.parse_args()
-    if unknown := set(options.only) - {*JOBS, "peers"}:
+    options.jobs = {job for name in options.jobs or GROUPS for job in GROUPS.get(name, [name])}
+    if unknown := options.jobs.difference(*GROUPS.values()):
         parser.error(f"there is no job {', '.join(unknown)}")
-    xp, rows, headline = np, [], {}
-    if options.place.kind == "gpu":
-        xp = importlib.import_module("cupy")
-        xp.cuda.Device(options.place.ordinal).use()
-    for name in [name for name in JOBS if name in (options.only or JOBS)]:
-        with serve(places=f"{options.place},cpu") as server, tw.connect(server.url):
-            device = httpx.get(f"{server.url}/v1/info", trust_env=False).json()["places"][0]["description"]
-            for row in JOBS[name](Setting(server, options.place, xp, headline)):
-                print(report.line(row), flush=True)
-                rows.append(row)
-    if "peers" in (options.only or ["peers"]):
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    place, headline = options.place, {}
+    chosen = {group: [name for name in names if name in options.jobs] for group, names in GROUPS.items()}
+
+    def rows_of(group: str) -> list[Row]:
+        return [row for name in chosen[group] if name in JOBS for row in shown(run_job(name, place, headline))]
+
+    with Arena(str(place), options.repeats, not options.no_plain) as arena:
+        rows = [row for name in chosen["kernels"] if name in CONTESTS for row in shown(arena.run(CONTESTS[name]))]
+    rows += rows_of("kernels")
+    if options.write and chosen["kernels"] == GROUPS["kernels"]:
+        packages = ["torch"] if place.kind == "gpu" else ["torch", "jax"]
+        report.write_kernels(place.kind, machine(place, *packages), rows)
+    rows = rows_of("service")
+    if "peers" in options.jobs:
         add_peers(headline, list(filter(None, [sys.executable, options.peers_python])))
-    if not options.only:
-        processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
-        machine = f"{processor or platform.machine()}, Linux, Python {platform.python_version()}, {device}."
-        report.write(options.place.kind, machine, rows, headline)
+    if options.write and chosen["service"] == GROUPS["service"]:
+        report.write_service(place.kind, machine(place), rows, headline)
 
 
 if __name__ == "__main__":
