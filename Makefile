@@ -1,32 +1,91 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
-READY := $(VENV)/.ready
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PINS := pyproject.toml constraints.txt
 
-.PHONY: setup demo test lint bench test-image
+# The tests whose outcome depends on the kernels. They run again without ATen, and on a GPU.
+KERNEL_TESTS := $(addprefix tests/,ops gradients jit programs optimiser)
 
-setup: $(READY)
+.PHONY: setup demo test test-plain test-gpu conformance lint bench test-image
 
-$(READY): pyproject.toml constraints.txt
+setup: $(VENV)/.dev
+
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,cluster]"
+
+$(VENV)/.demo: $(PINS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) . scikit-learn
 	touch $@
 
-demo: $(READY)
+$(VENV)/.dev: $(PINS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[dev,cluster]"
+	touch $@
+
+$(VENV)/.bench: $(PINS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[bench,cluster,examples]"
+	touch $@
+
+$(VENV)/.conformance: $(PINS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[conformance]"
+	touch $@
+
+demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(READY)
+test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q $(ARGS)
 
-lint: $(READY)
+test-plain: $(VENV)/.dev
+	$(BIN)/python -m pytest -q --kernels plain $(KERNEL_TESTS) tests/sdk tests/ecosystem tests/examples \
+		tests/test_doc_examples.py $(ARGS)
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py --write $(ARGS)
 
-test-image: $(READY)
-	PYTHON=$(abspath $(BIN)/python) bash docker/test-image.sh
+test-image: $(VENV)/.dev
+	PYTHON=$(BIN)/python bash docker/test-image.sh
+
+# A GPU box often has CuPy and PyTorch built for its driver, so PYTHON is used as it is if it lacks nothing.
+PLACE ?= gpu:0
+CUDA ?= cuda13
+GPU_IMPORTS := cupy, hypothesis, llvmlite, pytest_timeout, torch, xdist, tensorwire, tensorwire_server.serving
+GPU_TESTS := $(KERNEL_TESTS) tests/gpu $(addprefix tests/sdk/test_,$(addsuffix .py,deferred_errors placement random transfer views))
+SOURCE := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/shared
+
+ifneq ($(filter test-gpu,$(MAKECMDGOALS)),)
+GPU_READY := $(shell $(SOURCE) $(PYTHON) -c "import $(GPU_IMPORTS)" && echo yes)
+endif
+GPU_PYTHON := $(SOURCE) $(if $(GPU_READY),$(PYTHON),$(BIN)/python)
+
+# The benchmarks run after a failed test too, since time on a card is scarce and they check their own results.
+test-gpu: $(if $(GPU_READY),,$(VENV)/.$(CUDA))
+	$(GPU_PYTHON) -m pytest -q --place $(PLACE) --numprocesses auto --maxprocesses 8 $(GPU_TESTS) $(ARGS); tests=$$?; \
+	$(GPU_PYTHON) benchmarks/run.py kernels --place $(PLACE) --repeats 5 --write && exit $$tests
+
+$(VENV)/.$(CUDA): $(PINS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[$(CUDA),torch]" hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
+
+# ARRAY_API_TESTS may name a checkout that exists already, with its submodule.
+ARRAY_API_COMMIT := 55fcc60179efa2680ddd6cd926ddf17b83530e2b
+ARRAY_API_CLONE := build/array-api-tests-$(ARRAY_API_COMMIT)
+ARRAY_API_TESTS ?= $(ARRAY_API_CLONE)
+
+$(ARRAY_API_CLONE):
+	rm -rf $@.part
+	git clone --quiet --no-checkout https://github.com/data-apis/array-api-tests $@.part
+	git -C $@.part checkout --quiet $(ARRAY_API_COMMIT)
+	git -C $@.part submodule update --quiet --init
+	mv $@.part $@
+
+conformance: $(VENV)/.conformance | $(ARRAY_API_TESTS)
+	cd $(ARRAY_API_TESTS) && ARRAY_API_TESTS_MODULE=tensorwire ARRAY_API_TESTS_VERSION=2025.12 \
+		$(BIN)/python -m pytest -q array_api_tests --derandomize --disable-deadline \
+		--xfails-file $(CURDIR)/tests/conformance/array-api-failures.txt $(ARGS)

@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import outside
 import servers
 import tensorwire as tw
 from servers import serve
@@ -20,10 +21,12 @@ os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when first imported
 def pytest_addoption(parser):
     parser.addoption("--place", default="cpu", help="the place that tensors are made on, such as gpu:0")
     parser.addoption("--kernels", default="auto", help="plain starts every server without ATen")
+    parser.addoption("--require-programs", action="store_true", help="fail a test whose outside program is missing")
 
 
 def pytest_configure(config):
     servers.KERNELS = config.getoption("--kernels")
+    outside.REQUIRED = config.getoption("--require-programs")
 
 
 @pytest.fixture(scope="session")

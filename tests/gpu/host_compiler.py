@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from outside import program
+
 SHIM = """
 #include <barrier>
 #include <bit>
@@ -53,7 +55,7 @@ template <typename Body> void launch(unsigned blocks, unsigned threads, Body bod
 def build(source):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
-        command = ["g++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+        command = [program("g++"), "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
         subprocess.run(command, input=SHIM + source, text=True, check=True)
         return ctypes.CDLL(str(library))
 

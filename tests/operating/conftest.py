@@ -1,7 +1,6 @@
 """A team's server, the command line, and a browser that can reach only loopback."""
 
 import os
-import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import httpx
 import pytest
 
 import tensorwire as tw
+from outside import program
 from servers import COMMAND, Server, clean_environment, serve
 from tensorwire_server import users_file
 
@@ -61,9 +61,7 @@ def command():
 def chromium():
     from selenium import webdriver
 
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver")
+    binary, driver = program("chromium"), program("chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = binary
     options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})

@@ -1,13 +1,13 @@
 """The compose file and the images' pins. `make test-image` builds and runs the images."""
 
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 import yaml
 
+from outside import program
 from servers import ROOT
 from tensorwire_server.backends import machine
 from tensorwire_server.settings import Settings
@@ -17,12 +17,18 @@ GATE = "needs-token-or-users-file"
 
 @pytest.fixture(scope="module")
 def compose(tmp_path_factory):
-    if not shutil.which("docker-compose"):
-        pytest.skip("needs docker-compose")
     empty = tmp_path_factory.mktemp("compose") / "env"  # in place of docker/.env
     empty.touch()
     profiles = [word for profile in ("cpu", "gpu", "cluster") for word in ("--profile", profile)]
-    words = ["docker-compose", "--file", ROOT / "docker/compose.yaml", "--env-file", empty, *profiles, "config"]
+    words = [
+        program("docker-compose"),
+        "--file",
+        ROOT / "docker/compose.yaml",
+        "--env-file",
+        empty,
+        *profiles,
+        "config",
+    ]
     return yaml.safe_load(subprocess.check_output(words, env={"PATH": os.environ["PATH"], "TENSORWIRE_TOKEN": "t"}))
 
 

@@ -1,7 +1,6 @@
 """The status page and /docs, in headless Chromium."""
 
 import contextlib
-import shutil
 import socket
 import subprocess
 import time
@@ -12,6 +11,7 @@ import pytest
 from selenium.webdriver.support.ui import WebDriverWait
 
 import tensorwire as tw
+from outside import program
 from relay import Relay
 from servers import ROOT
 
@@ -62,8 +62,6 @@ def page(chromium):
 @pytest.fixture
 def prefixed(team, tmp_path):
     """The team's server behind nginx, with the `location` block that the docs give."""
-    if not shutil.which("nginx"):
-        pytest.skip("needs nginx")
     location = (ROOT / "docs/deployment.md").read_text().split("```nginx\n")[1].split("```")[0]
     temporary = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -72,7 +70,7 @@ def prefixed(team, tmp_path):
         f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {temporary}"
         f"server {{ listen 127.0.0.1:{port}; {location.replace('http://127.0.0.1:7470', team.server.url)} }} }}"
     )
-    with subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
+    with subprocess.Popen([program("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
         try:
             while nginx.poll() is None:
                 with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):

@@ -3,7 +3,6 @@
 import contextlib
 import http.server
 import os
-import shutil
 import socket
 import subprocess
 import threading
@@ -15,11 +14,11 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
+from outside import program
 from tensorwire.connection.endpoint import Endpoint
 from tensorwire_shared import wire
 from tensorwire_shared.addresses import parse_address
 
-NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
 CONFIGURATION = """
 daemon off; master_process off; pid nginx.pid; events {{}}
 http {{
@@ -83,13 +82,11 @@ def test_a_proxy_that_cannot_be_used_matters_only_where_it_applies(monkeypatch):
 
 @pytest.fixture(scope="module")
 def nginx(server, tmp_path_factory):
-    if NGINX is None:
-        pytest.skip("needs nginx")
     folder = tmp_path_factory.mktemp("nginx")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     (folder / "nginx.conf").write_text(CONFIGURATION.format(port=port, url=server.url), "utf-8")
-    with subprocess.Popen([NGINX, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+    with subprocess.Popen([program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
         try:
             while not (folder / "nginx.pid").exists():  # written once it listens
                 assert process.poll() is None

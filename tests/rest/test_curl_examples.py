@@ -1,11 +1,9 @@
 """The commands of docs/http-api.md, run in one shell with the real curl, print what the page shows."""
 
 import re
-import shutil
 import subprocess
 
-import pytest
-
+from outside import program
 from servers import ROOT, clean_environment, serve
 
 PAGE = (ROOT / "docs" / "http-api.md").read_text()
@@ -13,8 +11,9 @@ BLOCKS = "".join(re.findall(r"^```console\n(.*?)^```", PAGE, re.MULTILINE | re.D
 EXAMPLES = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", BLOCKS, re.MULTILINE)
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("bash", "curl", "jq"))), reason="needs bash, curl and jq")
 def test_every_command_prints_what_the_page_shows(tmp_path):
+    for name in "bash", "curl", "jq":
+        program(name)
     assert len(EXAMPLES) == PAGE.count("\n$ ") > 20
     script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in EXAMPLES)
     with serve(places="cpu,cpu:1") as server:

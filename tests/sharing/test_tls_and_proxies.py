@@ -1,6 +1,5 @@
 """Both transports under the server's own TLS, and behind a real nginx."""
 
-import shutil
 import socket
 import ssl
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 import trustme
 
 import tensorwire as tw
+from outside import program
 from servers import serve
 from sharing.members import command, until
 
@@ -67,12 +67,11 @@ def secure(files, place):
 @pytest.fixture(scope="module")
 def nginx(files, team_server, tmp_path_factory):
     """Its URL for each scheme. Under /plain it has the default settings, and under /upgrading it passes upgrades on."""
-    program, folder = shutil.which("nginx") or shutil.which("/usr/sbin/nginx"), tmp_path_factory.mktemp("nginx")
-    assert program, "these tests need nginx: apt-get install nginx-light"
+    folder = tmp_path_factory.mktemp("nginx")
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ports = {"http": first.getsockname()[1], "https": second.getsockname()[1]}
     (folder / "nginx.conf").write_text(NGINX.format(url=team_server[0].url, files=files, **ports))
-    with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+    with subprocess.Popen([program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
         try:
             until(lambda: (folder / "nginx.pid").exists() or process.poll() is not None)  # written once it listens
             assert process.poll() is None
