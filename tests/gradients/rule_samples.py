@@ -12,7 +12,7 @@ import numpy as np
 
 import tensorwire as tw
 from tensorwire import fft, linalg, nn
-from tensorwire.dispatch import apply
+from tensorwire.dispatch import apply, dispatch
 
 OP_SAMPLES, COMPOSED = defaultdict(list), defaultdict(list)
 _rng = np.random.default_rng(0)
@@ -284,14 +284,38 @@ for shape in (3,), (4, 3), (2, 4, 3):
     both("linear", nn.linear, shape, (2, 3))
     reals("linear", nn.linear, shape, (2, 3), (2,))
 reals("dropout", seeded(partial(nn.dropout, p=0.4)), (4, 5))
+
+
+def with_backward(name, fn, *shapes):
+    """A sample of an op, and one of its gradient op."""
+
+    def gradients(*inputs):
+        return tw.grad(tw.sin(fn(*inputs)), list(inputs), create_graph=True)
+
+    reals(name, fn, *shapes)
+    reals(f"{'convolution' if name == 'conv2d' else name}_backward", gradients, *shapes)
+
+
 _attend = nn.scaled_dot_product_attention
-reals("attention_weights", _attend, (2, 2, 3, 4), (2, 5, 4), (5, 2), (3, 5))
-reals("attention_weights", partial(_attend, is_causal=True, scale=0.3), (2, 3, 4), (2, 5, 4), (2, 5, 2))
-reals("attention_weights", partial(_attend, attn_mask=_MASK & [[True], [False], [True]]), (3, 2), (4, 2), (4, 2))
-reals("attention_weights", partial(_attend, enable_gqa=True), (4, 3, 2), (2, 3, 2), (2, 3, 2))
+with_backward("attention", _attend, (2, 2, 3, 4), (2, 5, 4), (5, 2), (3, 5))
+with_backward("attention", partial(_attend, is_causal=True, scale=0.3), (2, 3, 4), (2, 5, 4), (2, 5, 2))
+with_backward("attention", partial(_attend, attn_mask=_MASK & [[True], [False], [True]]), (3, 2), (4, 2), (4, 2))
+with_backward("attention", partial(_attend, enable_gqa=True), (4, 3, 2), (2, 3, 2), (2, 3, 2))
+with_backward("attention", seeded(partial(_attend, dropout_p=0.3, is_causal=True)), (3, 2), (4, 2), (2, 4, 3), (4,))
+reals("attention", partial(apply, "attention", scale=0.3), (3, 2), (4, 2), (4, 2))
+_BOTH_RESULTS = {"scale": 0.3, "enable_gqa": True, "return_logsumexp": True}
+reals("attention", lambda *xs: dispatch("attention", xs, _BOTH_RESULTS), (4, 3, 2), (2, 3, 2), (2, 2, 3, 2), (3,))
+reals("attention_weights", partial(apply, "attention_weights", scale=0.3, is_causal=True), (2, 3, 4), (5, 4), (3, 5))
+both("convolution", partial(nn.conv1d, stride=2, padding=1, groups=2), (2, 4, 5), (2, 2, 3), (2,))
+with_backward("convolution", partial(nn.conv3d, padding="same"), (2, 3, 3, 4), (2, 2, 1, 2, 3), (2,))
+with_backward("convolution", partial(nn.conv_transpose2d, stride=2, output_padding=(1, 0)), (2, 2, 3, 2), (2, 3, 2, 2))
+with_backward("interpolate", partial(nn.interpolate, scale_factor=1.5), (2, 2, 5))
+with_backward("interpolate", partial(nn.interpolate, size=(2, 7), mode="bicubic", antialias=True), (1, 2, 5, 4))
+with_backward("interpolate", partial(nn.adaptive_avg_pool2d, output_size=(3, None)), (2, 5, 4))
+reals("max_pool2d", partial(apply, "max_pool2d", kernel_size=(2,)), (1, 2, 4, 5))
 for layout, shape in ("NCHW", (2, 4, 5, 6)), ("NHWC", (2, 5, 6, 4)):
     for options in {}, {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2}:
-        reals(
+        with_backward(
             "conv2d",
             lambda x, w, b, layout=layout, options=options: nn.conv2d(x, w, **options, layout=layout, bias=b),
             shape,
@@ -300,7 +324,7 @@ for layout, shape in ("NCHW", (2, 4, 5, 6)), ("NHWC", (2, 5, 6, 4)):
         )
     for name in "max_pool2d", "avg_pool2d":
         for window in {"kernel_size": 2}, {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1}:
-            reals(name, partial(getattr(nn, name), **window, layout=layout), shape)
+            with_backward(name, partial(getattr(nn, name), **window, layout=layout), shape)
 reals("conv2d", lambda x, w: nn.max_pool2d(nn.conv2d(x.to_layout("NHWC"), w), 2), (1, 2, 5, 5), (3, 2, 2, 2))
 reals("conv2d", nn.conv2d, (0, 2, 3, 3), (3, 2, 2, 2))
 _WINDOW = {"kernel_size": (2, 2), "stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}

@@ -78,3 +78,11 @@ def max_pool2d(x, **geometry):
 @in_layout
 def avg_pool2d(x, **geometry):
     return windows(x, **geometry).mean((4, 5))
+
+
+def max_pool2d_backward(g, x, indices, *, layout, **geometry):
+    out = np.zeros_like(x)
+    planes, g, indices = (a if layout == "NCHW" else a.transpose(0, 3, 1, 2) for a in (out, g, indices))
+    for at in np.ndindex(g.shape):
+        planes[*at[:2], *divmod(indices[at], planes.shape[3])] += g[at]
+    return out

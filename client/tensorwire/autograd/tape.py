@@ -9,10 +9,14 @@ is saved:
     out, outs              the result; the results
     x_like, y_like, likes  something with that input's shape, dtype and place, but not its elements
     i                      which input the gradient is for (`each=True` makes one function serve them all)
+    wanted                 for each input, whether its gradient is wanted
+    attrs                  all the attributes, by name
     anything else          the attribute of that name
 
-It may give a gradient in the result's shape and dtype: the engine undoes broadcasting and promotion. For complex
-numbers the convention is PyTorch's: the gradient of a real loss L with respect to z is dL/dRe(z) + i dL/dIm(z).
+Where the gradients share their work, `joint_gradient` takes one function that gives them all, in the inputs' order.
+
+A rule may give a gradient in the result's shape and dtype: the engine undoes broadcasting and promotion. For
+complex numbers the convention is PyTorch's: the gradient of a real loss L with respect to z is dL/dRe(z) + i dL/dIm(z).
 """
 
 import copy
@@ -109,6 +113,7 @@ class Rule(NamedTuple):
     functions: tuple[Callable[..., Any] | None, ...]
     needs: tuple[tuple[str, ...], ...]
     each: bool
+    joint: bool = False
 
 
 RULES: dict[str, Rule] = {}
@@ -119,6 +124,17 @@ REFUSED: dict[str, str] = {}  # differentiable, but a backward pass that reaches
 def gradient(name: str, *functions: Callable[..., Any] | None, each: bool = False) -> None:
     needs = tuple(() if f is None else f.__code__.co_varnames[: f.__code__.co_argcount] for f in functions)
     RULES[name] = Rule(functions, needs, each)
+
+
+def joint_gradient(name: str, function: Callable[..., Sequence[Any]]) -> None:
+    """The function may give None for a gradient that is zero or not wanted, and may leave out the last ones."""
+    gradient(name, function, each=True)
+    RULES[name] = RULES[name]._replace(joint=True)
+
+
+def is_recorded(*operands: Any) -> bool:
+    """Whether an op on these goes on the tape, so that it is worth keeping what only its gradient needs."""
+    return grad_enabled.get() and any(isinstance(x, Tensor) and x._edge is not None for x in operands)
 
 
 def no_gradient(*names: str) -> None:
@@ -166,7 +182,14 @@ class OpNode(Node):
         ]
         given = {**self._attrs, **dict(zip("xyz", xs)), **dict(zip(("x_like", "y_like"), likes))}
         given.update(g=grads[0], gs=grads, xs=xs, keys=xs[len(self._rule.functions) :], likes=likes, outs=outs)
-        given["out"] = outs[0] if outs else None
+        given["out"], given["attrs"] = outs[0] if outs else None, self._attrs
+        if self._rule.joint:
+            asked = dict(zip(self._positions, wanted))
+            given["wanted"] = tuple(asked.get(position, False) for position in range(len(xs)))
+            function, needs = self._function(0)
+            assert function is not None
+            found = dict(enumerate(function(*[given[name] for name in needs])))
+            return [found.get(position) for position in self._positions]
         results = []
         for position, is_wanted in zip(self._positions, wanted):
             function, needs = self._function(position)

@@ -2,10 +2,12 @@
 
 from tensorwire.nn.activations import gelu, log_softmax, relu, sigmoid, silu, softmax
 from tensorwire.nn.attention import scaled_dot_product_attention
-from tensorwire.nn.images import avg_pool2d, conv2d, max_pool2d
+from tensorwire.nn.convolution import conv1d, conv2d, conv3d, conv_transpose2d
+from tensorwire.nn.images import adaptive_avg_pool2d, avg_pool2d, interpolate, max_pool2d
 from tensorwire.nn.layers import cross_entropy, dropout, embedding, layer_norm, linear
 
 __all__ = [
-    "avg_pool2d", "conv2d", "cross_entropy", "dropout", "embedding", "gelu", "layer_norm", "linear", "log_softmax",
-    "max_pool2d", "relu", "scaled_dot_product_attention", "sigmoid", "silu", "softmax",
+    "adaptive_avg_pool2d", "avg_pool2d", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "cross_entropy", "dropout",
+    "embedding", "gelu", "interpolate", "layer_norm", "linear", "log_softmax", "max_pool2d", "relu",
+    "scaled_dot_product_attention", "sigmoid", "silu", "softmax",
 ]  # fmt: skip

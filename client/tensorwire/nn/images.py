@@ -1,102 +1,62 @@
-"""Convolution and pooling. Sizes are one integer or (height, width), and `layout` defaults to the tensor's own."""
+"""Pooling and resizing. A size is one integer, or one for each spatial axis."""
 
-import math
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import tensorwire as tw
-from tensorwire.autograd.tape import Like, gradient
-from tensorwire.dispatch import apply
+from tensorwire.autograd.shaping import filled, reshape_as
+from tensorwire.autograd.tape import Like, gradient, is_recorded
+from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
+from tensorwire.functions.creation import to_tensor
 from tensorwire.tensor import Tensor
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidTypeError
-from tensorwire_shared.ops.images import Pair, pair
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
+from tensorwire_shared.ops.images import Sizes
+from tensorwire_shared.ops.interpolation import KEEP
 from tensorwire_shared.ops.shapes import known
 from tensorwire_shared.places import Layout
 
+# PyTorch's names, each with the op's mode and the number of spatial axes that it implies.
+_MODES = {
+    "nearest": ("nearest", None),
+    "nearest-exact": ("nearest-exact", None),
+    "area": ("area", None),
+    "linear": ("linear", 1),
+    "bilinear": ("linear", 2),
+    "trilinear": ("linear", 3),
+    "bicubic": ("cubic", 2),
+}
 
-def _layout(x: Tensor, layout: Layout | str | None) -> str:
+
+def layout_of(x: Tensor, layout: Layout | str | None = None) -> str:
     return (x.layout if layout is None else Layout(layout)).value
 
 
-def _nchw(x: Tensor, layout: str) -> Tensor:
-    return x if layout == "NCHW" else tw.permute_dims(x, (0, 3, 1, 2))
+def tensors(*operands: Operand) -> list[Tensor]:
+    """Host data joins the session and the place of the first tensor."""
+    near = next((x for x in operands if isinstance(x, Tensor)), None)
+    return [x if isinstance(x, Tensor) else to_tensor(x, near=near) for x in operands]
 
 
-def _folded(windows: Tensor, like: Like, layout: str, **geometry: Pair) -> Tensor:
-    size = known(like.shape[2:] if layout == "NCHW" else like.shape[1:3], "the gradient of an image op")
-    images = apply("fold", windows, size=size, **geometry)
-    return images if layout == "NCHW" else tw.asarray(tw.permute_dims(images, (0, 2, 3, 1)), layout=like.layout)
+def batched(name: str, x: Tensor, rank: int) -> Tensor:
+    """`x` with a batch axis before its channels and its `rank` spatial axes."""
+    if x.ndim not in (rank + 1, rank + 2):
+        raise InvalidArgumentError(
+            f"{name}: the input must have {rank + 1} or {rank + 2} axes, not the shape {x.shape}"
+        )
+    if x.layout is Layout.NHWC and (rank, x.ndim) != (2, 4):
+        raise InvalidArgumentError(f"{name}: only a batch of images can be NHWC; put the channels first")
+    return x if x.ndim == rank + 2 else x[None]
 
 
-gradient(
-    "unfold",
-    lambda g, x_like, kernel_size, stride, padding, dilation: _folded(
-        g, x_like, "NCHW", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
-    ),
-)
-gradient(
-    "fold",
-    lambda g, kernel_size, stride, padding, dilation: apply(
-        "unfold", g, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
-    ),
-)
-
-
-def conv2d(
-    x: Operand,
-    weight: Operand,
-    stride: Integers = 1,
-    padding: Integers = 0,
-    dilation: Integers = 1,
-    groups: int = 1,
-    layout: Layout | str | None = None,
-    *,
-    bias: Operand = None,
-) -> Tensor:
-    """Cross-correlate images with a weight of shape (outputs, channels / groups, height, width), in either layout."""
-    if stride is None or getattr(stride, "dtype", dtypes.int64).kind not in "iu":  # PyTorch's order of arguments
-        raise InvalidTypeError("conv2d: the third argument is the stride; pass a bias as bias=")
-    geometry = {"stride": integers(stride), "padding": integers(padding), "dilation": integers(dilation)}
-    inputs = [x, weight] if bias is None else [x, weight, bias]
-    layout = _layout(x, layout) if isinstance(x, Tensor) else Layout(layout or "NCHW").value
-    return apply("conv2d", *inputs, **geometry, groups=integer(groups), layout=layout)
-
-
-def _by_group(x: Tensor, groups: int) -> Tensor:
-    """(N, channels..., rows, columns) as (N, groups, the rest of the channels, positions)."""
-    sizes = known(x.shape[1:], "the gradient of conv2d")
-    return tw.reshape(x, (-1, groups, math.prod(sizes[:-2]) // groups, math.prod(sizes[-2:])))
-
-
-def _input_gradient(
-    g: Tensor, x_like: Like, y: Tensor, stride: Pair, padding: Pair, dilation: Pair, groups: int, layout: str
-) -> Tensor:
-    g, (outputs, channels, *taps) = _nchw(g, layout), y.shape
-    windows = tw.reshape(y, (groups, outputs // groups, -1)).mT @ _by_group(g, groups)
-    windows = tw.reshape(windows, (-1, channels * groups, math.prod(taps), *g.shape[2:]))
-    return _folded(windows, x_like, layout, kernel_size=tuple(taps), stride=stride, padding=padding, dilation=dilation)
-
-
-def _weight_gradient(
-    g: Tensor, x: Tensor, y_like: Like, stride: Pair, padding: Pair, dilation: Pair, groups: int, layout: str
-) -> Tensor:
-    windows = apply(
-        "unfold", _nchw(x, layout), kernel_size=y_like.shape[2:], stride=stride, padding=padding, dilation=dilation
-    )
-    products = tw.einsum("ngop,ngkp->gok", _by_group(_nchw(g, layout), groups), _by_group(windows, groups))
-    return tw.reshape(products, y_like.shape)
-
-
-gradient("conv2d", _input_gradient, _weight_gradient, lambda g, layout: tw.sum(_nchw(g, layout), (0, 2, 3)))
-
-
-def _pool(
-    name: str, x: Operand, kernel_size: Integers, stride: Integers | None, padding: Integers, layout: Any
-) -> Tensor:
-    x, sizes = tensor(x), integers(kernel_size)
+def _pool_attributes(
+    x: Tensor, kernel_size: Integers, stride: Integers | None, padding: Integers, layout: Layout | str | None
+) -> dict[str, Any]:
+    sizes = integers(kernel_size)
     steps = sizes if stride is None else integers(stride)
-    return apply(name, x, kernel_size=sizes, stride=steps, padding=integers(padding), layout=_layout(x, layout))
+    return {"kernel_size": sizes, "stride": steps, "padding": integers(padding), "layout": layout_of(x, layout)}
 
 
 def max_pool2d(
@@ -107,17 +67,33 @@ def max_pool2d(
     layout: Layout | str | None = None,
 ) -> Tensor:
     """The largest element of each window. The stride defaults to the window. In a tie the first gets the gradient."""
-    return _pool("max_pool2d", x, kernel_size, stride, padding, layout)
+    x = tensor(x)
+    attrs = _pool_attributes(x, kernel_size, stride, padding, layout)
+    if is_recorded(x):
+        return dispatch("max_pool2d", [x], {**attrs, "return_indices": True})[0]
+    return apply("max_pool2d", x, **attrs)
 
 
-def _max_pool_gradient(g: Tensor, x: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, layout: str) -> Tensor:
-    geometry = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
-    windows = apply("unfold", _nchw(x, layout), fill=-math.inf, **geometry)
-    first = tw.argmax(windows, 2, keepdims=True) == tw.arange(windows.shape[2], device=g.place)[:, None, None]
-    return _folded(tw.where(first, _nchw(g, layout)[:, :, None], 0), x, layout, **geometry)
+def _max_pool_gradient(
+    g: Tensor, x: Tensor, outs: Sequence[Tensor], kernel_size: Sizes, stride: Sizes, padding: Sizes, layout: str | None
+) -> Tensor:
+    attrs = _pool_attributes(x, kernel_size, stride, padding, layout)
+    _, indices = outs if len(outs) == 2 else dispatch("max_pool2d", [x.detach()], {**attrs, "return_indices": True})
+    return apply("max_pool2d_backward", g, x.detach(), indices, **attrs)
+
+
+def _at_indices(g: Tensor, z: Tensor, layout: str) -> Tensor:
+    """The elements of the images `g` at the indices `z`. It names no size, since a program may leave any open."""
+    if layout == "NHWC":
+        g, z = (tw.permute_dims(x, (0, 3, 1, 2)) for x in (g, z))
+        return tw.permute_dims(_at_indices(g, z, "NCHW"), (0, 2, 3, 1))
+    flat = tw.reshape(g, -1)
+    starts = reshape_as(tw.cumulative_sum(filled("ones", flat, dtypes.int64)) - 1, g)[:, :, :1, :1]
+    return tw.take(flat, starts + z)
 
 
 gradient("max_pool2d", _max_pool_gradient)
+gradient("max_pool2d_backward", _at_indices)
 
 
 def avg_pool2d(
@@ -128,15 +104,77 @@ def avg_pool2d(
     layout: Layout | str | None = None,
 ) -> Tensor:
     """The mean of each window, with padding counted as zeros. The stride defaults to the window."""
-    return _pool("avg_pool2d", x, kernel_size, stride, padding, layout)
+    x = tensor(x)
+    return apply("avg_pool2d", x, **_pool_attributes(x, kernel_size, stride, padding, layout))
 
 
-def _avg_pool_gradient(g: Tensor, x_like: Like, kernel_size: Pair, stride: Pair, padding: Pair, layout: str) -> Tensor:
-    taps = math.prod(pair(kernel_size, "kernel_size"))
-    shares = tw.full((taps, 1, 1), 1 / taps, dtypes.working(g.dtype), device=g.place)
-    return _folded(
-        _nchw(g, layout)[:, :, None] * shares, x_like, layout, kernel_size=kernel_size, stride=stride, padding=padding
-    )
+def _avg_pool_gradient(g: Tensor, x: Tensor, attrs: dict[str, Any]) -> Tensor:
+    return apply("avg_pool2d_backward", g, x.detach(), **_pool_attributes(x, **attrs))
 
 
 gradient("avg_pool2d", _avg_pool_gradient)
+gradient("avg_pool2d_backward", lambda g, attrs: apply("avg_pool2d", g, **attrs))
+
+
+def _new_sizes(name: str, size: Any, rank: int) -> Sizes:
+    """None keeps a size as it is."""
+    given = list(size) if isinstance(size, list | tuple) else integers(size) * (1 if getattr(size, "ndim", 0) else rank)
+    if any(n is not None and integer(n) < 0 for n in given):
+        raise InvalidArgumentError(f"{name}: a size cannot be negative: {size}")
+    return tuple(KEEP if n is None else integer(n) for n in given)
+
+
+def adaptive_avg_pool2d(input: Operand, output_size: Integers | Sequence[int | None]) -> Tensor:
+    """The means of as many windows as `output_size` says, spread evenly. None keeps a size, as in PyTorch."""
+    x, size = tensor(input), _new_sizes("adaptive_avg_pool2d", output_size, 2)
+    out = apply("interpolate", batched("adaptive_avg_pool2d", x, 2), size=size, mode="area", layout=layout_of(x))
+    return out if x.ndim == out.ndim else out[0]
+
+
+def interpolate(
+    input: Operand,
+    size: Integers | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resize the one to three axes after the batch and the channels, with arguments as in PyTorch.
+
+    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic" or "trilinear".
+    """
+    x = tensor(input)
+    if mode not in _MODES:
+        raise InvalidArgumentError(f"interpolate: the mode must be one of {', '.join(_MODES)}, not {brief(mode)}")
+    (method, rank), attrs = _MODES[mode], dict[str, Any]()
+    if rank is None and align_corners is not None:
+        raise InvalidArgumentError(f"interpolate: the mode {mode} has no align_corners")
+    if rank not in (None, x.ndim - 2):
+        raise InvalidArgumentError(f"interpolate: the mode {mode} does not suit the shape {x.shape}")
+    if size is not None:
+        attrs["size"] = _new_sizes("interpolate", size, x.ndim - 2)
+    if scale_factor is not None:
+        factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * (x.ndim - 2)
+        if not all(isinstance(factor, numbers.Real) for factor in factors):
+            raise InvalidTypeError(f"interpolate: scale_factor must be plain numbers, not {brief(scale_factor)}")
+        attrs["scale_factor"] = tuple(map(float, factors))  # type: ignore[arg-type]
+    flags = {"align_corners": align_corners, "recompute_scale_factor": recompute_scale_factor, "antialias": antialias}
+    attrs |= {name: True for name, is_set in flags.items() if is_set}
+    return apply("interpolate", x, mode=method, layout=layout_of(x), **attrs)
+
+
+gradient("interpolate", lambda g, x, attrs: apply("interpolate_backward", g, x.detach(), **attrs))
+gradient("interpolate_backward", lambda g, attrs: apply("interpolate", g, **attrs))
+
+
+def _window(attrs: dict[str, Any]) -> dict[str, Any]:
+    return {name: attrs[name] for name in ("kernel_size", "stride", "padding", "dilation")}
+
+
+def _unfold_gradient(g: Tensor, x_like: Like, attrs: dict[str, Any]) -> Tensor:
+    return apply("fold", g, size=known(x_like.shape[2:], "the gradient of unfold"), **_window(attrs))
+
+
+gradient("unfold", _unfold_gradient)
+gradient("fold", lambda g, attrs: apply("unfold", g, **_window(attrs)))

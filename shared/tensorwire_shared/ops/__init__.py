@@ -3,11 +3,13 @@
 from tensorwire_shared.ops import (  # noqa: F401
     attention,
     control,
+    convolution,
     creation,
     elementwise,
     fft,
     images,
     indexing,
+    interpolation,
     linalg,
     manipulation,
     nn,

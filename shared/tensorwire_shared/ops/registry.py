@@ -54,6 +54,7 @@ AXES = Param(AttrKind.INT32S, None)
 SHAPE = Param(AttrKind.INT64S)
 PLACE = Param(AttrKind.PLACE, None)
 FLAG = Param(AttrKind.BOOL, False)
+GRADIENTS = Param(AttrKind.BOOLS)  # of a gradient op: for each input of the forward op, whether to give its gradient
 OPTIONAL_DTYPE = Param(AttrKind.DTYPE, None)
 
 

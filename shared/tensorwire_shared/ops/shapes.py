@@ -82,6 +82,18 @@ def check_kind(spec: Spec, kinds: str, what: str = "the input") -> None:
         raise InvalidTypeError(f"{what} must have {_KIND_NAMES[kinds]} dtype, not {spec.dtype}")
 
 
+def check_shape(spec: Spec, shape: Shape, what: str) -> None:
+    if not shapes_agree(spec.shape, shape):
+        raise InvalidArgumentError(f"{what} must have the shape {shape}, not {spec.shape}")
+
+
+def chosen(results: Sequence[Spec], gradients: Sequence[bool]) -> list[Spec]:
+    """The results of a gradient op that its attribute `gradients` asks for."""
+    if len(gradients) != len(results) or not any(gradients):
+        raise InvalidArgumentError(f"gradients must be {len(results)} truth values, and one must be true")
+    return [spec for spec, is_wanted in zip(results, gradients) if is_wanted]
+
+
 def check_rank(spec: Spec, least: int, most: int | None = None, what: str = "the input") -> None:
     if spec.ndim < least or (most is not None and spec.ndim > most):
         wanted = f"at least {least}" if most is None else " to ".join(map(str, sorted({least, most})))

@@ -2,16 +2,19 @@
 
 from tensorwire_server.backends.reference import (  # noqa: F401
     attention,
+    convolution,
     creation,
     elementwise,
-    images,
     indexing,
+    interpolation,
     linalg,
     manipulation,
     nn,
+    pooling,
     random,
     reductions,
     searching,
+    windows,
 )
 from tensorwire_server.backends.reference.table import KERNELS, Context, Definition
 

@@ -85,7 +85,12 @@ def _permutation(k: Context, *key: int, **attrs: Any) -> Array:
     return k.xp.argsort(_draw(k, dtypes.uint64, lambda xp, i, j: _bits(xp, key, i, j)))
 
 
+def kept(xp: Any, key: tuple[int, ...], start: int, stop: int, p: float) -> Array:
+    """Which of the elements from `start` to `stop` dropout keeps."""
+    return _unit(_bits(xp, key, start, stop), dtypes.float32) >= p
+
+
 @kernel("dropout", workspace=1.5)
 def _dropout(k: Context, x: Array, *key: int, p: float) -> Array:
-    keep = _draw(k, dtypes.bool_, lambda xp, i, j: _unit(_bits(xp, key, i, j), dtypes.float32) >= p)
+    keep = _draw(k, dtypes.bool_, lambda xp, i, j: kept(xp, key, i, j, p))
     return k.xp.where(keep, x * (1 / (1 - p) if p < 1 else 0), k.dtype.type(0))
