@@ -275,6 +275,14 @@ reals("layer_norm", nn.layer_norm, (2, 4))
 reals("layer_norm", nn.layer_norm, (2, 3, 4), (4,), (4,))
 reals("layer_norm", nn.layer_norm, (2, 3, 4), (3, 4))
 reals("layer_norm", lambda x, bias: nn.layer_norm(x, None, bias, eps=0.1), (2, 3, 4), (3, 4))
+reals("normalize", lambda x, weight, bias: nn.batch_norm(x, None, None, weight, bias, True), (3, 2, 2), (2,), (2,))
+reals("normalize", lambda x, weight, bias: nn.group_norm(x, 2, weight, bias), (2, 4, 2), (4,), (4,))
+reals("normalize", lambda x, weight: nn.rms_norm(x, (2, 3), weight, 0.1), (2, 2, 3), (2, 3))
+for centred in False, True:
+    attrs = {"axis": (0, 2), "eps": 0.1, "centred": centred}
+    reals("normalize", lambda *xs, attrs=attrs: tuple(dispatch("normalize", xs, attrs)), (2, 3, 2), (2,), (3, 1))
+    inputs = real(2, 3, 2), real(2, 3, 2), real(1, 3, 1), real(1, 3, 1, low=0.5)
+    add("normalize_gradient", lambda *xs, attrs=attrs: tuple(dispatch("normalize_gradient", xs, attrs)), *inputs)
 both("embedding", partial(nn.embedding, [[0, 2], [2, 2]]), (4, 3))
 for reduction in "mean", "sum", "none":
     reals("cross_entropy", partial(nn.cross_entropy, labels=[[0, -100], [2, 2]], reduction=reduction), (2, 2, 3))

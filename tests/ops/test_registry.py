@@ -47,6 +47,8 @@ def expected_of(name, inputs, attrs, dtype):
         return listed(reference(*inputs, **attrs))
     wide = [x.astype("float32") if getattr(x, "dtype", None) == dtype else x for x in inputs]
     results = listed(reference(*wide, **(attrs if inputs else {**attrs, "dtype": "float32"})))
+    if name.startswith("normalize"):  # the statistics stay float32
+        return [results[0].astype(dtype), *results[1:]]
     return [x.astype(dtype) if x.dtype == "float32" and name != "irfftn" else x for x in results]
 
 

@@ -1,6 +1,5 @@
 """Layers and losses."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorwire as tw
@@ -44,26 +43,6 @@ def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Any
 
 
 gradient("embedding", None, _embedding_gradient)
-
-
-def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5) -> Tensor:
-    """Bring the last axes (as many as the weight has, or one) to mean 0 and variance 1, then scale and shift."""
-    return apply("layer_norm", x, 1 if weight is None else weight, 0 if bias is None else bias, eps=float(eps))
-
-
-def _normalised(x: Tensor, likes: Sequence[Any], eps: float) -> tuple[Tensor, Tensor, range]:
-    axes = range(-max(1, *(getattr(like, "ndim", 0) for like in likes[1:])), 0)
-    x = widened(x)
-    spread = tw.sqrt(tw.var(x, axes, keepdims=True) + eps)
-    return (x - tw.mean(x, axes, keepdims=True)) / spread, spread, axes
-
-
-def _layer_norm_gradient(g: Tensor, x: Tensor, y: Any, likes: Sequence[Any], eps: float) -> Tensor:
-    (unit, spread, axes), g = _normalised(x, likes, eps), widened(g) * y
-    return tw.divide(g - tw.mean(g, axes, keepdims=True) - unit * tw.mean(g * unit, axes, keepdims=True), spread)
-
-
-gradient("layer_norm", _layer_norm_gradient, lambda g, x, likes, eps: g * _normalised(x, likes, eps)[0], lambda g: g)
 
 
 def dropout(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:

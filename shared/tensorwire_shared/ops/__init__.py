@@ -13,6 +13,7 @@ from tensorwire_shared.ops import (  # noqa: F401
     linalg,
     manipulation,
     nn,
+    norms,
     random,
     reductions,
     searching,

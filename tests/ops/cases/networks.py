@@ -13,6 +13,31 @@ def layer_norm_call(d):
     return [x, d.pick(1, d.array(last)), d.pick(0, d.array(last))], {"eps": d.pick(1e-3, 0.5)}
 
 
+def normalize_call(d):
+    x = d.array(d.shape())
+    weight, bias = (d.pick(number, d.array(d.broadcastable(x.shape))) for number in (1, 0))
+    return [x, weight, bias], {"axis": d.axes(len(x.shape)), "eps": d.pick(1e-3, 0.5), "centred": d.flag()}
+
+
+def normalize_gradient_call(d):
+    (x, _, _), attrs = normalize_call(d)
+    row = np.zeros(x.shape).sum(attrs["axis"], keepdims=True).shape
+    return [d.array(x.shape), x, d.array(row), d.array(row, prepare=abs)], {**attrs, "eps": 0.5}
+
+
+def normalize(x, weight, bias, axis, eps, centred):
+    mean = x.mean(axis, keepdims=True) if centred else np.zeros_like(x).sum(axis, keepdims=True)
+    variance = np.square(x - mean).mean(axis, keepdims=True)
+    return (x - mean) / np.sqrt(variance + eps) * weight + bias, mean, variance
+
+
+def normalize_gradient(g, x, mean, variance, axis, eps, centred):
+    spread = np.sqrt(variance + eps)
+    unit = (x - mean) / spread
+    rest = g - unit * np.mean(g * unit, axis, keepdims=True) - centred * np.mean(g, axis, keepdims=True)
+    return rest / spread, np.sum(g * unit, axis, keepdims=True), np.sum(g, axis, keepdims=True)
+
+
 def embedding_call(d):
     weight = d.array((d.integer(1, 4), *d.shape(0, 2)))
     return [d.positions(weight.shape[0]) % weight.shape[0], weight], {}
@@ -66,6 +91,8 @@ def fold_call(d):
 
 case("softmax", one(1, False, axis=axis), floating(special.softmax), kinds="biuf")
 case("log_softmax", one(1, False, axis=axis), floating(special.log_softmax), kinds="biuf")
+case("normalize", normalize_call, normalize, kinds="f")
+case("normalize_gradient", normalize_gradient_call, normalize_gradient, kinds="f")
 case("embedding", embedding_call, lambda ids, weight: weight[ids])
 case("linear", linear_call, lambda x, weight, *bias: x @ weight.T + bias[0] if bias else x @ weight.T)
 for names, draw in [

@@ -24,7 +24,7 @@ ELEMENTWISE = frozenset(name for name, op in OPS.items() if op.elementwise) | {"
 _SHARED = """
     arange random_normal random_uniform random_integers dropout
     sum prod min max mean var std vector_norm any all count_nonzero cumulative_sum cumulative_prod
-    permute_dims concat stack roll softmax log_softmax layer_norm
+    permute_dims concat stack roll softmax log_softmax layer_norm normalize normalize_gradient
 """
 SUPPORTED = frozenset((*COPIES, *ELEMENTWISE, *CLUSTER_KERNELS, *_SHARED.split(), "cond", "while_loop", "run"))
 

@@ -10,6 +10,7 @@ from tensorwire_server.backends.reference import (  # noqa: F401
     linalg,
     manipulation,
     nn,
+    norms,
     pooling,
     random,
     reductions,

@@ -1,8 +1,5 @@
 """Kernels of neural networks."""
 
-import math
-from typing import Any
-
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.indexing import checked
 from tensorwire_server.backends.reference.linalg import matmul
@@ -22,15 +19,6 @@ def softmax(k: Context, x: Array, *, axis: int) -> Array:
     weights = k.xp.exp(shifted)
     weights /= weights.sum(axis=axis, keepdims=True)
     return weights
-
-
-@kernel("layer_norm", workspace=2)
-def layer_norm(k: Context, x: Array, weight: Any, bias: Any, *, eps: float) -> Array:
-    axes = tuple(range(x.ndim - max(1, k.inputs[1].ndim, k.inputs[2].ndim), x.ndim))
-    x, count = k.cast(x), float(math.prod(x.shape[axes[0] :]))
-    centred = x - x.sum(axis=axes, keepdims=True) / count
-    centred /= k.xp.sqrt((centred * centred).sum(axis=axes, keepdims=True) / count + eps)
-    return centred * weight + bias
 
 
 @kernel("embedding")
