@@ -27,8 +27,9 @@ def test_floor_division_with_an_infinity_is_the_quotient(dtype):
 def test_floor_division_of_finite_numbers_is_numpys(dtype):
     x = np.append(np.random.default_rng(0).normal(0, 9, 50), [1, 0.1]).astype(dtype)
     for other in x[:, None], np.arange(1, 53, dtype="int8"), 0.1, -3:
-        assert_same(tw.asarray(x) // other, x // other)
-        assert_same(other // tw.asarray(x), other // x)
+        wide = x.astype("float32") if dtype == "float16" else x  # a Python number is not rounded to 16 bits
+        assert_same(tw.asarray(x) // other, (wide // other).astype(dtype))
+        assert_same(other // tw.asarray(x), (other // wide).astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])

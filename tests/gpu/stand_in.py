@@ -226,7 +226,9 @@ class ndarray:
 
 
 if __name__ == "__main__":
+    from tensorwire_server.backends.cuda import backend
     from tensorwire_server.cli import main
 
     sys.modules.update(Machine().modules())
+    backend.generated = lambda *call: None  # it cannot run a generated loop
     main()

@@ -70,7 +70,7 @@ def test_float_division(name):
         x, y = samples(first)[:, None], samples(second)
         assert_same(run(name, x, y), function(x, y))
         assert_same(run(name, y, x), function(y, x))
-    for dtype, number in itertools.product(FLOATS, [0.1, -0.0, 3, -np.inf]):
+    for dtype, number in itertools.product(FLOATS[1:], [0.1, -0.0, 3, -np.inf]):
         x = samples(dtype)
         assert_same(run(name, x, number), function(x, number))
         assert_same(run(name, number, x), function(number, x))

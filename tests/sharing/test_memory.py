@@ -186,7 +186,7 @@ def bytes_(*shape):
 WORKSPACES = {
     "sort": lambda: tw.sort(bytes_(7 * MIB), descending=True),
     "inv": lambda: tw.linalg.inv(tw.eye(800, device="cpu")),
-    "var": lambda: tw.var(tw.ones(MIB + MIB // 2, device="cpu")),
+    "var": lambda: tw.var(tw.ones(MIB + MIB // 2, dtype="complex64", device="cpu")),
     "unique": lambda: tw.unique_all(bytes_(MIB))[0],
     "matmul of two dtypes": lambda: bytes_(2048, 2048) @ tw.ones(2048, device="cpu"),
     "fftn that pads one axis and crops another": lambda: tw.fft.fftn(
@@ -196,7 +196,7 @@ WORKSPACES = {
     "take with narrow indices": lambda: tw.take(bytes_(2), bytes_(4 * MIB)),
     "take_along_axis": lambda: tw.take_along_axis(bytes_(2 * MIB, 2), bytes_(2 * MIB, 1), axis=1),
     "searchsorted of two dtypes": lambda: tw.searchsorted(bytes_(4 * MIB), tw.ones(1, device="cpu")),
-    "argmax across rows": lambda: tw.argmax(bytes_(3072, 4096), axis=0),
+    "argmax across rows": lambda: tw.argmax(tw.ones((384, 4096), dtype="complex64", device="cpu"), axis=0),
     "cumulative_sum that widens": lambda: tw.cumulative_sum(bytes_(MIB + MIB // 2)),
 }
 

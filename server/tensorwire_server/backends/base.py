@@ -21,6 +21,25 @@ Array: TypeAlias = Any  # a NumPy, CuPy or Dask array
 check_cancelled: ContextVar[Callable[[], None]] = ContextVar("check_cancelled", default=lambda: None)
 
 
+Axes: TypeAlias = tuple[int, ...]
+
+
+class Space(NamedTuple):
+    """The axes that a generated loop walks. Those of size 1 are left out, of the loop and of its arrays alike."""
+
+    sizes: tuple[int, ...]
+    reduced: Axes
+    operands: tuple[Axes | None, ...]  # the axes that each has; None for a number
+    results: tuple[Axes, ...]
+
+    def place(self, other: "Space") -> Axes | None:
+        """Which of these axes the other's are, if its work fits this loop: for each element, or for each row."""
+        if other.sizes == self.sizes and other.reduced in ((), self.reduced):
+            return tuple(range(len(self.sizes)))
+        kept = tuple(axis for axis in range(len(self.sizes)) if axis not in self.reduced)
+        return kept if not other.reduced and other.sizes == tuple(self.sizes[axis] for axis in kept) else None
+
+
 @dataclass(eq=False, slots=True)
 class Kernel:
     """A call, made runnable for operands of given specs."""
@@ -31,17 +50,10 @@ class Kernel:
     fn: Callable[..., Any]  # gives an array of exactly the output's spec, or a tuple of them
     workspace: int = 0  # bytes that it may hold while it runs, besides the outputs
     view: Callable[[Array], bool] | None = None  # set if the result may be a view of the first operand; true: it will
-    raw: Callable[..., Any] | None = None  # `fn` before it is held to the spec; an elementwise one takes any shape
     mutate: Callable[..., Any] | None = None  # `fn`, but overwriting its first operand
-
-
-class GroupKind(NamedTuple):
-    """Neighbouring kernels of equal kinds may be given to `fuse` together."""
-
-    place: Place
-    least: int
-    most: int
-    elementwise: tuple[int, ...] = ()  # the shape of every result, if it is a chain that can overwrite its inputs
+    space: Space | None = None  # set if a generated loop gives the bits that `fn` does
+    recipe: object = None  # for that loop
+    cheap: bool = False  # an instruction or two for each element
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,11 +114,11 @@ class Backend:
         """Wrap a function of arrays so that any thread can call it, and its results can be stored."""
         return fn
 
-    def group(self, kernel: Kernel) -> GroupKind | None:
-        """What a kernel that is not a quick one can be fused with."""
-        return None
+    def can_fuse(self, kernel: Kernel) -> bool:
+        """Whether `fuse` takes it: among kernels whose spaces fit, or among any if the place's have none."""
+        return kernel.space is not None
 
-    def fuse(self, kind: GroupKind, group: Group) -> Fused:
+    def fuse(self, group: Group) -> Fused:
         raise NotImplementedError
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
@@ -163,6 +175,13 @@ class Backend:
 
     def seconds(self, start: Any, end: Any) -> float:
         return float(end - start)
+
+    def idle_bytes(self) -> int:
+        """Freed storage that it keeps for reuse, and that only `shrink` or `trim` gives back."""
+        return 0
+
+    def shrink(self, nbytes: int) -> None:
+        """Keep no more than this much idle."""
 
     def trim(self) -> None:
         """Give cached memory back."""

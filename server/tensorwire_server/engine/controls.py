@@ -25,6 +25,8 @@ def run(interpreter: "Interpreter", instruction: Any) -> None:
     name, id = instruction[:2]
     handler, outcome = _HANDLERS[name], interpreter.outcome
     is_query = name not in ("put", "define")
+    if name != "put":
+        interpreter.pending.finish()
     interpreter.executor.running = id
     try:
         if len(instruction) != handler.__code__.co_argcount:
@@ -49,6 +51,7 @@ def _put(interpreter: "Interpreter", id: int, wire_spec: Any, data: Any) -> Cell
         got = len(data) if type(data) is bytes else type(data).__name__
         raise InvalidArgumentError(f"{spec} takes {spec.nbytes} bytes, not {got}")
     interpreter.executor.user.bytes_in += len(data)
+    interpreter.pending.make_room(len(data))
     return interpreter.executor.store(spec, data)
 
 

@@ -40,6 +40,13 @@ class Failure(NamedTuple):
     message: str
 
 
+class Inherited(Exception):
+    """An operand had failed."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 class Executor:
     def __init__(self, engine: "Engine", user: "User") -> None:
         self.engine, self.user, self.accounts = engine, user, user.accounts
@@ -131,6 +138,9 @@ class Executor:
 
     def reserve(self, account: Account, nbytes: int, purpose: object) -> None:
         if account.reserve(nbytes):
+            backend = self.engine.planner.backends.get(account.place)
+            if backend is not None and backend.idle_bytes() > account.pool.free:
+                backend.shrink(account.pool.free)
             return
         tightest = account if account.free < account.pool.free else account.pool
         whose = "your" if tightest is account else "the place's"

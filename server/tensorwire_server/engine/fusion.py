@@ -1,25 +1,17 @@
-"""Fusion: neighbouring ops that a back end can run as one, in a program or in an eager batch."""
+"""From a group of ops to the one plan that runs them."""
 
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tensorwire_server.backends.base import Group
+from tensorwire_server.backends.stepwise import stepwise
+from tensorwire_server.engine.partition import Name, Node
 from tensorwire_server.engine.plans import Plan
 from tensorwire_shared.specs import Spec
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
-    """A plan, and the names of its operands and results."""
-
-    plan: Plan
-    inputs: tuple[Hashable, ...]
-    outputs: tuple[Hashable, ...]
-    weight: int = 1  # how many ops it stands for
-
-
-def fuse(members: Sequence[Node], wanted: Collection[Hashable], cache: dict[Any, Plan]) -> Node:
+def fuse(members: Sequence[Node[Name]], wanted: Collection[Name], cache: dict[Any, Plan]) -> Node[Name]:
     """One node that computes those of the members' results that are `wanted`."""
     made = [name for member in members for name in member.outputs]
     inputs = dict.fromkeys(name for member in members for name in member.inputs)
@@ -33,7 +25,7 @@ def fuse(members: Sequence[Node], wanted: Collection[Hashable], cache: dict[Any,
     )
     if key not in cache:
         cache[key] = _plan(*key, len(inputs))
-    return Node(cache[key], tuple(inputs), outputs, len(members))
+    return Node(cache[key], tuple(inputs), outputs, sum(member.weight for member in members))
 
 
 def _plan(members: Sequence[tuple[Plan, tuple[int, ...]]], outputs: tuple[int, ...], count: int) -> Plan:
@@ -44,21 +36,25 @@ def _plan(members: Sequence[tuple[Plan, tuple[int, ...]]], outputs: tuple[int, .
         steps.append((plan.kernel, operands))
         inputs.update((slot, spec) for slot, spec in zip(operands, plan.kernel.inputs) if slot < count)
     group = Group(tuple(inputs[slot] for slot in range(count)), tuple(steps), outputs)
-    specs, last_use, kind = group.specs, group.last_uses(), first.group
-    assert kind is not None
+    specs, backend, is_quick = group.specs, first.backend, all(plan.quick for plan, _ in members)
+    spaces = [kernel.space for kernel, _ in steps if kernel.space is not None and not is_quick]
+    size = max([math.prod(space.sizes) for space in spaces], default=None)
 
     def can_take(slot: int, candidate: int) -> bool:
-        """Each element of a result is written after the last read of the same element of the candidate."""
-        alike = (specs[slot].shape, specs[slot].dtype) == (specs[candidate].shape, specs[candidate].dtype)
-        return alike and not specs[candidate].weak and last_use[candidate] <= slot - count
+        """A loop writes an element only after its last read of the same element of any operand of that shape."""
+        result, operand = specs[slot], specs[candidate]
+        return (
+            result.size == size and not operand.weak and (result.shape, result.dtype) == (operand.shape, operand.dtype)
+        )
 
     names = list(dict.fromkeys(plan.name for plan, _ in members))
     return Plan(
         first.name if len(members) == 1 else f"fused({', '.join(names[:6])}{', ...' * (len(names) > 6)})",
         tuple(specs[slot] for slot in outputs),
-        first.backend,
-        into=first.backend.launch(first.backend.fuse(kind, group)),
-        donors=[[n for n in range(count) if can_take(slot, n)] for slot in outputs] if kind.elementwise else (),
-        brief=first.brief,
+        backend,
+        into=backend.launch(stepwise(group) if is_quick else backend.fuse(group)),
+        donors=[[n for n in range(count) if can_take(slot, n)] for slot in outputs] if spaces else (),
+        workspace=sum(plan.workspace for plan, _ in members) if spaces else 0,
+        brief=is_quick,
         ops=len(members),
     )

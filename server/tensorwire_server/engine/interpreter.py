@@ -5,16 +5,15 @@ that replaces a value leaves the old value instead.
 """
 
 import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorwire_server.engine import controls
-from tensorwire_server.engine.chains import Chain
-from tensorwire_server.engine.executor import Executor, Failure
+from tensorwire_server.engine.executor import Executor, Failure, Inherited
 from tensorwire_server.engine.instructions import parse_op, releases_after
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
+from tensorwire_server.engine.pending import Pending, Promised, spec_in
 from tensorwire_server.engine.plans import Plan
 from tensorwire_server.engine.programs import run_program
 from tensorwire_server.engine.turns import OPS_PER_TURN
@@ -39,13 +38,6 @@ class Outcome:
     last_ticket: int = -1
 
 
-class Inherited(Exception):
-    """An operand had failed."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
 class Interpreter:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
@@ -53,15 +45,14 @@ class Interpreter:
         self.outcome = Outcome()
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self._quick: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-        self._unfused_until = 0  # a position in the batch
+        self.pending = Pending(executor, self.cells, self.plans, self._failed)
 
     def run(self, instructions: Sequence[Any]) -> Outcome:
         executor, cells = self.executor, self.cells
         quick = self._quick if executor.events is None and len(cells) < MAX_TENSORS else {}
-        steps, self._unfused_until = enumerate(instructions), 0
         done, next_turn = 0, 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
         try:
-            for position, instruction in steps:
+            for position, instruction in enumerate(instructions):
                 if type(instruction) is int:
                     cells.pop(instruction, None)
                     continue
@@ -94,14 +85,15 @@ class Interpreter:
                 except Exception:
                     pass
                 a = b = data = None  # type: ignore[assignment]  # or they would keep released storage alive
-                self._step(instructions, position, steps)
+                self._step(instructions, position)
         finally:
+            self.pending.finish()
             executor.ops += done
             executor.give_up_turn()
         outcome, self.outcome = self.outcome, Outcome()
         return outcome
 
-    def _step(self, instructions: Sequence[Any], position: int, steps: Iterator[Any]) -> None:
+    def _step(self, instructions: Sequence[Any], position: int) -> None:
         op = parse_op(instructions[position])
         if op is None:
             controls.run(self, instructions[position])
@@ -112,24 +104,23 @@ class Interpreter:
             executor.pace()
             self.check_room()
             operands = [self.operand(operand) for operand in op.operands]
-            if operands and operands[0].spec is NOT_A_TENSOR:
+            specs = tuple([spec_in(cell) for cell in operands])
+            if specs and specs[0] is NOT_A_TENSOR:
+                self.pending.finish()
+                operands = [self.operand(operand) for operand in op.operands]
                 gone = releases_after(instructions, position).intersection(op.replaces) if op.replaces else ()
                 replaced = [n for n, operand in enumerate(op.operands[1:]) if type(operand) is int and operand in gone]
                 results = run_program(executor, op.call, operands, replaced)
             else:
-                plan = self.plan(op.call, tuple([cell.spec for cell in operands]))
-                if plan.group is not None and not plan.quick and position >= self._unfused_until:
-                    chain = Chain(self, instructions, position, plan.group)
-                    if chain.run():
-                        deque(itertools.islice(steps, chain.end - position - 1), maxlen=0)
-                        return
-                    self._unfused_until = chain.end
-                    del chain
-                    executor.check_cancelled()
-                released = releases_after(instructions, position) if plan.donors else ()
-                spare = frozenset(n for n, operand in enumerate(op.operands) if operand in released)
+                plan = self.plan(op.call, specs)
                 if len(plan.outputs) != len(op.outputs):
                     raise ProtocolError(f"{plan.name} has {len(plan.outputs)} results, not {len(op.outputs)}")
+                if self.pending.take(op, plan, operands):
+                    return
+                if Promised in map(type, operands):
+                    operands = [self.operand(operand) for operand in op.operands]
+                released = releases_after(instructions, position) if plan.donors else ()
+                spare = frozenset(n for n, operand in enumerate(op.operands) if operand in released)
                 results = executor.execute(plan, operands, spare)
             if len(results) != len(op.outputs):
                 raise ProtocolError(f"the program has {len(results)} results, not {len(op.outputs)}")
@@ -188,8 +179,13 @@ class Interpreter:
         return Failure(origin, translated.code, str(translated).removeprefix(": ")[:500])
 
     def fail(self, error: Exception, outputs: Sequence[int]) -> None:
-        failure = self.failure(error, outputs[0] if outputs else None)
+        self.pending.finish()  # earlier ops fail first
+        failed = self._failed(error, outputs[0] if outputs else None)
+        if len(self.cells) < 2 * MAX_TENSORS:  # past that, the ids are left unknown
+            self.cells.update(zip(outputs, itertools.repeat(failed)))
+
+    def _failed(self, error: Exception, origin: int | None) -> Cell:
+        failure = self.failure(error, origin)
         if not isinstance(error, Inherited | CancelledError):
             self.outcome.failures.append(failure)
-        if len(self.cells) < 2 * MAX_TENSORS:  # past that, the ids are left unknown
-            self.cells.update(zip(outputs, itertools.repeat(Cell(failure, NOT_A_TENSOR))))
+        return Cell(failure, NOT_A_TENSOR)

@@ -1,18 +1,20 @@
-"""From a bound program, which has no dead code, to the plans that run it: repeats merged, and neighbours fused."""
+"""From a bound program, which has no dead code, to the plans that run it: repeats merged, and groups fused."""
 
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tensorwire_server.engine.fusion import Node, fuse
+from tensorwire_server.engine.fusion import fuse
 from tensorwire_server.engine.memory import Cell, number_cell
+from tensorwire_server.engine.partition import Node, Partition
 from tensorwire_server.engine.plans import Plan, Planner
+from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound
 
 
-def schedule(planner: Planner, bound: Bound) -> tuple[list[Node], dict[Hashable, Cell], list[Hashable]]:
+def schedule(planner: Planner, bound: Bound) -> tuple[list[Node[Hashable]], dict[Hashable, Cell], list[Hashable]]:
     """The nodes in order, the cells of the program's literal numbers, and the results."""
     constants: dict[Hashable, Cell] = {}
     plans: dict[tuple[Any, ...], Plan] = {}
@@ -26,7 +28,7 @@ def schedule(planner: Planner, bound: Bound) -> tuple[list[Node], dict[Hashable,
         constants[literal] = number_cell(operand)
         return literal
 
-    nodes = []
+    nodes: list[Node[Hashable]] = []
     for op in bound.ops:
         inputs, specs = tuple(map(name, op.inputs)), tuple(map(bound.spec, op.inputs))
         if planner.optimise:  # every op is pure, a random one included
@@ -38,47 +40,46 @@ def schedule(planner: Planner, bound: Bound) -> tuple[list[Node], dict[Hashable,
             plans[op.call.packed, specs] = planner.plan(op.call, specs)
         nodes.append(Node(plans[op.call.packed, specs], inputs, op.outputs))
     results = list(map(name, bound.results))
-    return _fused(nodes, results), constants, results
+    return _fused(nodes, results) if planner.optimise else nodes, constants, results
 
 
-def _fused(nodes: Sequence[Node], results: Sequence[Hashable]) -> list[Node]:
+def _fused(nodes: Sequence[Node[Hashable]], results: Sequence[Hashable]) -> list[Node[Hashable]]:
     uses = Counter(itertools.chain(results, *(node.inputs for node in nodes)))
-    scheduled: list[Node] = []
     cache: dict[Any, Plan] = {}
-    for members in _runs(itertools.chain.from_iterable(_runs(nodes))):  # again, to join those that went first
-        kind = members[0].plan.group
-        if kind is None or len(members) < kind.least:
-            scheduled += members
-        else:
-            inside = Counter(name for member in members for name in member.inputs)
-            wanted = {name for member in members for name in member.outputs if uses[name] > inside[name]}
-            scheduled.append(fuse(members, wanted, cache))
-    return scheduled
+
+    def as_one(members: Sequence[Node[Hashable]]) -> Node[Hashable]:
+        inside = Counter(name for member in members for name in member.inputs)
+        return fuse(
+            members, {name for member in members for name in member.outputs if uses[name] > inside[name]}, cache
+        )
+
+    ordered, to_come = list[Node[Hashable]](), uses.copy()
+    partition = Partition[Hashable](lambda members: ordered.append(as_one(members)), lambda name: not to_come[name])
+    for node in nodes:
+        if not partition.add(node):
+            ordered.append(node)
+        to_come.subtract(node.inputs)
+    partition.finish()
+    runs = _quick_runs(itertools.chain.from_iterable(_quick_runs(ordered)))  # again, to join those that went first
+    return [as_one(run) if len(run) > 1 else run[0] for run in runs]
 
 
-def _runs(nodes: Iterable[Node]) -> Iterator[list[Node]]:
-    """Neighbours of one kind."""
-    members: list[Node] = []
+def _quick_runs(nodes: Iterable[Node[Hashable]]) -> Iterator[list[Node[Hashable]]]:
+    """Neighbouring small ops, which can run with no bookkeeping between them, and every other op by itself."""
+    run: list[Node[Hashable]] = []
     made: set[Hashable] = set()
     for node in nodes:
-        kind = node.plan.group
-        if members and kind != members[0].plan.group:
-            if _can_go_first(node.plan, members[0].plan) and made.isdisjoint(node.inputs):
-                yield [node]
-                continue
-            yield members
-            members, made = [], set()
-        members.append(node)
-        made.update(node.outputs)
-        if kind is None or len(members) == kind.most:
-            yield members
-            members, made = [], set()
-    if members:
-        yield members
-
-
-def _can_go_first(plan: Plan, member: Plan) -> bool:
-    """A view, or arithmetic on a learning rate, should not cut a chain in two."""
-    trifling = plan.control is None and all(spec.size <= 1 for spec in plan.outputs)
-    is_view = plan.brief and plan.view is not None
-    return plan.outputs[0].weak or is_view or (not member.brief and (trifling or plan.quick))
+        plan = node.plan
+        joins = plan.quick and not plan.donors
+        # A view, or arithmetic on bare numbers, should not cut a run in two.
+        goes_first = (plan.outputs[0].weak or (plan.brief and plan.view is not None)) and made.isdisjoint(node.inputs)
+        if run and not goes_first and not (joins and plan.backend is run[0].plan.backend and len(run) < OPS_PER_TURN):
+            yield run
+            run, made = [], set()
+        if joins:
+            run.append(node)
+            made.update(node.outputs)
+        else:
+            yield [node]
+    if run:
+        yield run

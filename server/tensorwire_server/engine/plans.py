@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwire_server.backends.base import Array, Backend, Fused, GroupKind, Kernel
+from tensorwire_server.backends.base import Array, Backend, Fused, Kernel
 from tensorwire_server.backends.cpu.backend import CpuBackend
-from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnsupportedError
 from tensorwire_shared.places import CPU, Place, missing_place
 from tensorwire_shared.specs import Spec
 
 _HOST = CpuBackend(CPU)  # for arithmetic on bare numbers
+# Fused, a result needs no memory, so nothing else would refuse a broadcast that takes days to go through.
+_MAX_FUSED_ELEMENTS = 1 << 36
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +31,7 @@ class Plan:
     plain: bool = False  # `fn` gives one new array, of a known size
     quick: bool = False  # brief and plain
     ops: int = 1  # how many it stands for
-    group: GroupKind | None = None
+    fusable: bool = False
     control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
 
 
@@ -70,10 +71,8 @@ class Planner:
             mutate = backend.launch(kernel.mutate)
             plan.donors = [[0]]
             plan.into = lambda arrays, outs: [plan.fn(*arrays) if outs[0] is None else mutate(*arrays)]
-        elif self.optimise and plan.quick:
-            plan.group = GroupKind(backend.place, least=2, most=OPS_PER_TURN)
-        elif self.optimise and not (out.weak or call.op.dynamic):
-            plan.group = backend.group(kernel)
+        elif self.optimise and not (out.weak or call.op.dynamic) and backend.can_fuse(kernel):
+            plan.fusable = max(spec.size for spec in outputs) <= _MAX_FUSED_ELEMENTS
         return plan
 
     def _transfer(self, source: Backend, target: Backend, spec: Spec, blocking: bool) -> Plan:

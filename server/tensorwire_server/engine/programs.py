@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorwire_server.engine.exchanges import Exchange, exchange_for
 from tensorwire_server.engine.executor import Executor
-from tensorwire_server.engine.fusion import Node
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
 from tensorwire_server.engine.optimiser import schedule
+from tensorwire_server.engine.partition import Node
 from tensorwire_server.engine.plans import Plan, Planner
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound, bind_run
@@ -89,7 +89,9 @@ def _exchanged(executor: Executor, exchange: Exchange, cells: list[Cell]) -> tup
     return exchange, [cells[0], *executor.execute(exchange.plan, cells), *_shares(cells[2:])]
 
 
-def _with_lifetimes(nodes: Sequence[Node], params: Sequence[Hashable], results: Sequence[Hashable]) -> list[_Step]:
+def _with_lifetimes(
+    nodes: Sequence[Node[Hashable]], params: Sequence[Hashable], results: Sequence[Hashable]
+) -> list[_Step]:
     given = set(params)  # the inputs, and what partial writes make of them
     for node in nodes:
         if node.plan.kernel and node.plan.kernel.mutate and node.inputs[0] in given:

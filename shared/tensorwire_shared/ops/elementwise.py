@@ -24,6 +24,7 @@ UFUNCS: dict[str, np.ufunc] = {
         sign signbit sin sinh sqrt square subtract tan tanh trunc
     """.split()  # noqa: SIM905
 }
+COMPARISONS = frozenset(("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"))
 _FLAGS: dict[str, Any] = {"elementwise": True, "keeps_layout": True, "tensors": 0}
 
 

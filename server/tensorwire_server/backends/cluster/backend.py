@@ -16,7 +16,7 @@ import numpy as np
 from distributed import Future, futures_of
 
 from tensorwire_server.backends import machine
-from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
+from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
 from tensorwire_server.backends.cluster import chunks, planning, tasks
 from tensorwire_server.backends.cluster.kernels import CLUSTER_KERNELS
 from tensorwire_server.backends.cluster.link import Link
@@ -33,7 +33,6 @@ from tensorwire_shared.specs import Spec
 # behind it than this is given new keys that have no history; if a worker then dies, it is lost.
 MAX_HISTORY = 64
 _IN_FLIGHT = 2  # chunks that a transfer holds at a time
-_MAX_GROUP = 64
 
 
 class ClusterBackend(Backend):
@@ -77,12 +76,11 @@ class ClusterBackend(Backend):
             return Kernel(call, inputs, outputs, planning.chunk_by_chunk(call, outputs[0], self.batch_elements))
         return lowering.lower(self, call, inputs, outputs)
 
-    def group(self, kernel: Kernel) -> GroupKind | None:
+    def can_fuse(self, kernel: Kernel) -> bool:
         # A group's intermediates are not charged. One that could never be held stays out, to be refused.
-        fits = all(spec.nbytes <= self._capacity for spec in kernel.outputs)
-        return GroupKind(self.place, 1, _MAX_GROUP) if fits else None
+        return all(spec.nbytes <= self._capacity for spec in kernel.outputs)
 
-    def fuse(self, kind: GroupKind, group: Group) -> Fused:
+    def fuse(self, group: Group) -> Fused:
         return stepwise(group)
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:

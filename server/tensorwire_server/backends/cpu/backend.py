@@ -9,17 +9,32 @@ import numpy as np
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.aten import Aten
-from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.cpu.blocked import Blocked, aligned_empty, can_block, in_c_order
+from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
 from tensorwire_server.backends.cpu.bridge import HostBridge
+from tensorwire_server.backends.cpu.buffers import Buffers
+from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cpu.direct import direct
-from tensorwire_server.backends.reference.lowering import lower
-from tensorwire_server.backends.stepwise import stepwise
-from tensorwire_shared import wire
+from tensorwire_server.backends.cpu.loops import HostLoops
+from tensorwire_server.backends.loops.kernels import fused, generated
+from tensorwire_server.backends.reference import lowering
+from tensorwire_shared import dtypes, wire
 from tensorwire_shared.calls import Call
 from tensorwire_shared.limits import KIB
 from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
+
+LOOP_ELEMENTS = 1 << 12
+_FEW_ROWS = 32
+
+
+def _pays(loop: Kernel) -> bool:
+    """Whether a loop is worth its microseconds to launch, and its milliseconds to compile."""
+    specs, out = loop.inputs + loop.outputs, loop.outputs[0]
+    if loop.cheap and out.dtype not in dtypes.HALVES:
+        return max(spec.nbytes for spec in specs) > CpuBackend.quick_bytes
+    # One number for each row is small, but it lies between the passes of a loop over the rows.
+    is_for_rows = loop.call.op.elementwise and out.shape[-1:] == (1,) and out.size >= _FEW_ROWS
+    return is_for_rows or max(spec.size for spec in specs) >= LOOP_ELEMENTS
 
 
 class CpuBackend(Backend):
@@ -31,6 +46,8 @@ class CpuBackend(Backend):
         super().__init__(place)
         self._aten = Aten(HostBridge(), aten)
         self._siblings = siblings
+        self._buffers = Buffers()
+        self._loops, self._has_loops = HostLoops(self._buffers), is_supported()
 
     @cached_property
     def special(self) -> Any:
@@ -43,25 +60,35 @@ class CpuBackend(Backend):
         return machine.memory_bytes() * 3 // 4 // self._siblings
 
     def sources(self) -> tuple[list[str], str | None]:
-        return ["loops", "reference"] if self._aten.problem else ["loops", "aten", "reference"], self._aten.problem
+        used = {"loops": self._has_loops, "aten": not self._aten.problem, "reference": True}
+        return [name for name, is_used in used.items() if is_used], self._aten.problem
 
     def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
-        if found := self._aten.kernel(call, inputs, outputs):
-            return found
-        kernel = lower(self, call, inputs, outputs)
+        loop = generated(self, self._loops, call, inputs, outputs) if self._has_loops else None
+        if loop is not None and _pays(loop):
+            return loop
+        if library := self._aten.kernel(call, inputs, outputs):
+            return library
+        kernel = lowering.lower(self, call, inputs, outputs)
         kernel.fn = direct(self, kernel) or kernel.fn
-        if can_block(kernel):
-            in_c_order(kernel)
+        if loop is not None and loop.cheap:  # too small to start a loop, but it can be part of one
+            kernel.space, kernel.recipe, kernel.cheap = loop.space, loop.recipe, True
         return kernel
 
-    def group(self, kernel: Kernel) -> GroupKind | None:
-        return GroupKind(self.place, 1, 64, kernel.outputs[0].shape) if can_block(kernel) else None
+    def fuse(self, group: Group) -> Fused:
+        return fused(self._loops, group)
 
-    def fuse(self, kind: GroupKind, group: Group) -> Fused:
-        return Blocked(group) if kind.elementwise else stepwise(group)
+    def idle_bytes(self) -> int:
+        return self._buffers.idle_bytes
+
+    def shrink(self, nbytes: int) -> None:
+        self._buffers.shrink(nbytes)
+
+    def trim(self) -> None:
+        self._buffers.shrink(0)
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
-        out = aligned_empty(spec.shape, spec.dtype)
+        out = self._buffers.empty(spec.shape, spec.dtype)
         fill(wire.bytes_of(out))
         return out
 

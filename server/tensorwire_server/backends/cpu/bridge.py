@@ -4,6 +4,7 @@ from typing import Any
 
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.cpu.threads import TEAM
 from tensorwire_shared import dtypes
 
 
@@ -13,6 +14,7 @@ class HostBridge:
     def start(self, torch: Any) -> None:
         self._torch = torch
         torch.set_num_threads(min(torch.get_num_threads(), machine.cpu_count()))
+        TEAM.join_openmp(torch._C.__file__)
 
     def borrow(self, array: Array) -> Any:
         if array.ndim and min(array.strides) < 0:  # ATen has no negative strides

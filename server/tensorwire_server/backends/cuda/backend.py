@@ -16,10 +16,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorwire_server.backends.base import Array, Backend, Fused, Group, GroupKind, Kernel
-from tensorwire_server.backends.cuda.chains import Chains, kind_of
+from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
+from tensorwire_server.backends.cuda.loops import DeviceLoops
 from tensorwire_server.backends.cuda.overrides import GPU_KERNELS
-from tensorwire_server.backends.cuda.rows import ROW_KERNELS
+from tensorwire_server.backends.loops.kernels import fused, generated
 from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.calls import Call
@@ -72,7 +72,7 @@ def _one_line(error: Exception) -> str:
 
 
 class GpuBackend(Backend):
-    overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS | ROW_KERNELS
+    overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS
     drives_copies = True
 
     def __init__(self, place: Place, aten: bool = False) -> None:
@@ -92,7 +92,7 @@ class GpuBackend(Backend):
         except Exception as error:
             raise UnavailableError(f"cannot use {place}: {_one_line(error)}") from None
         self._copier = ThreadPoolExecutor(1, f"copy-{place}", self._device.use)
-        self._chains = Chains(cupy)
+        self._loops = DeviceLoops(cupy.empty)
 
     def describe(self) -> str:
         name = cupy.cuda.runtime.getDeviceProperties(self._device.id)["name"]
@@ -105,7 +105,7 @@ class GpuBackend(Backend):
         return ["loops", "reference"], "this place cannot lend its arrays to it"
 
     def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
-        return lowering.lower(self, call, inputs, outputs)
+        return generated(self, self._loops, call, inputs, outputs) or lowering.lower(self, call, inputs, outputs)
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         use = self._device.use
@@ -116,11 +116,8 @@ class GpuBackend(Backend):
 
         return on_device
 
-    def group(self, kernel: Kernel) -> GroupKind | None:
-        return kind_of(kernel, self.place)
-
-    def fuse(self, kind: GroupKind, group: Group) -> Fused:
-        return self._chains.fuse(group)
+    def fuse(self, group: Group) -> Fused:
+        return fused(self._loops, group)
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
         return self._upload(*self._allocate(spec), fill)

@@ -10,7 +10,7 @@ from tensorwire_server.backends.reference import KERNELS, Context, Definition
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import KernelError
-from tensorwire_shared.ops.elementwise import UFUNCS
+from tensorwire_shared.ops.elementwise import COMPARISONS, UFUNCS
 from tensorwire_shared.specs import Spec
 
 
@@ -29,11 +29,15 @@ def definition_for(backend: Backend, name: str, out: Spec) -> Definition:
 
 
 def _widened(call: Call, specs: Sequence[Spec]) -> frozenset[dtypes.DType]:
-    """The 16-bit floats that this call computes in float32. A ufunc does that for float16 by itself."""
+    """The 16-bit floats that this call computes in float32.
+
+    A ufunc does that for float16 by itself, but first rounds a Python number to 16 bits. Only a comparison should.
+    """
     if call.op.moves_data or call.name == "nextafter":
         return frozenset()
     halves = dtypes.HALVES.intersection(spec.dtype for spec in specs)
-    return frozenset() if call.name in UFUNCS and dtypes.bfloat16 not in halves else halves
+    has_number = call.name not in COMPARISONS and any(spec.weak for spec in specs)
+    return frozenset() if call.name in UFUNCS and dtypes.bfloat16 not in halves and not has_number else halves
 
 
 def lower(backend: Backend, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
@@ -53,7 +57,6 @@ def lower(backend: Backend, call: Call, inputs: tuple[Spec, ...], outputs: tuple
     workspace += definition.extra(context, call.attrs)
     workspace += sum(2 * spec.nbytes for spec in inputs + outputs if spec.dtype in widened)
     kernel = Kernel(call, inputs, outputs, _exact(run, backend, outputs, view is not None), int(workspace), view)
-    kernel.raw = run
     if definition.mutates and not widened:
         kernel.mutate = run
         kernel.fn = lambda target, *operands: run(target.copy(order="C"), *operands)
@@ -68,7 +71,12 @@ def _bound(
     wide = [spec.dtype in widened for spec in context.inputs]
     plain = {key: value for key, value in call.attrs.items() if key != "place"}
 
+    rounds = call.name in COMPARISONS and bool(widened)
+    half = [rounds and spec.weak and spec.kind in "if" for spec in context.inputs]
+
     def run(*operands: Any) -> Any:
+        if rounds:
+            operands = tuple(float(dtypes.bfloat16.type(float(x))) if flag else x for x, flag in zip(operands, half))
         if widened:
             operands = tuple(x.astype(np.float32) if widen else x for x, widen in zip(operands, wide))
         if not call.variables:

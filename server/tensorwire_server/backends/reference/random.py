@@ -4,8 +4,10 @@ The generator is counter-based: element i's bits are SplitMix64's output for i, 
 ops, so every back end, however it cuts the array up, draws the same numbers from the same key.
 """
 
+import functools
 import hashlib
 import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +19,31 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.scalar import Scalar
 
 _U = np.uint64
+MULTIPLIERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+FAIR_SPAN = 1 << 24  # up to this many integers, the bias of a plain remainder is under 2**-40
+
+
+@functools.lru_cache(64)
+def secrets_of(key: tuple[int, ...]) -> tuple[int, ...]:
+    """What is added to the counter, and what the bits are whitened with."""
+    return struct.unpack("<QQ", hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
+
+
+def highest_below(low: float, high: float, dtype: dtypes.DType) -> float:
+    """Rounding could reach `high`, which a uniform draw leaves out."""
+    return max(float(dtype.type(low)), float(np.nextafter(dtype.type(high), dtype.type(-np.inf))))
 
 
 def _bits(xp: Any, key: tuple[int, ...], start: int, stop: int) -> Array:
-    offset, whitening = np.frombuffer(hashlib.blake2b(repr(key).encode(), digest_size=16).digest(), "<u8")
+    offset, whitening = map(_U, secrets_of(key))
     z = xp.arange(start, stop, dtype=_U)
-    z *= _U(0x9E3779B97F4A7C15)
+    z *= _U(MULTIPLIERS[0])
     z += offset
     z ^= z >> _U(30)
-    z *= _U(0xBF58476D1CE4E5B9)
+    z *= _U(MULTIPLIERS[1])
     z ^= whitening
     z ^= z >> _U(27)
-    z *= _U(0x94D049BB133111EB)
+    z *= _U(MULTIPLIERS[2])
     z ^= z >> _U(31)
     return z
 
@@ -45,9 +60,7 @@ def _draw(k: Context, dtype: dtypes.DType, values: Callable[[Any, int, int], Arr
 
 @kernel("random_uniform")
 def _uniform(k: Context, *key: int, low: float, high: float, **attrs: Any) -> Array:
-    dtype, final = k.dtype, k.out.dtype
-    # Rounding could reach `high`, which the range leaves out.
-    top = max(float(final.type(low)), float(np.nextafter(final.type(high), final.type(-np.inf))))
+    dtype, top = k.dtype, highest_below(low, high, k.out.dtype)
     return _draw(k, dtype, lambda xp, i, j: xp.minimum(_unit(_bits(xp, key, i, j), dtype) * (high - low) + low, top))
 
 
@@ -72,7 +85,7 @@ def _integers(k: Context, *key: int, low: Scalar, high: Scalar, **attrs: Any) ->
 
     def values(xp: Any, start: int, stop: int) -> Array:
         bits, attempt = _bits(xp, key, start, stop), 0
-        while span > 1 << 24 and bool((bits > last_fair).any()):  # below that, the bias is under 2**-40
+        while span > FAIR_SPAN and bool((bits > last_fair).any()):
             attempt -= 1
             bits = xp.where(bits > last_fair, _bits(xp, (*key, attempt), start, stop), bits)
         return ((bits % _U(span) if span < 1 << 64 else bits) + _U(first % (1 << 64))).astype(dtype)

@@ -1,0 +1,156 @@
+"""How the CPU walks a loop: its axes as tasks for threads, and a run of elements as vectors.
+
+The innermost axes are the *run*. Other reduced axes are the *middle*, and other kept ones are *outer*. If the last
+axis is reduced, or none is, the nest goes row by row. A row is a sequence of *pieces*, each up to a block of the run.
+Otherwise the run is of kept axes, and the nest adds whole rows of it up, a tile at a time.
+
+Either way a sum adds a few terms in its own dtype, and then adds that to a float64 total. Which terms those are
+follows from the sizes alone: never from the strides, the other ops in the loop or the number of threads.
+"""
+
+import itertools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tensorwire_server.backends.base import Axes
+from tensorwire_server.backends.loops.assembly import Loop
+from tensorwire_server.backends.loops.stages import Strategy
+from tensorwire_server.backends.loops.strides import Dimension, dimensions_of, merged
+
+FIXED, NEIGHBOURS, SAME, STRIDED, TABLED = "FCBST"  # how a stream moves along the run; a fixed one, not in the middle
+MAX_WIDTH = 32  # lanes
+ROWS_AT_A_TIME = 8  # when rows are added up
+LONGEST_SAVED_ROW = 1 << 16  # a longer one would not stay in the cache between passes
+_SHORTEST_RUN = 32
+TABLE_WORDS = _SHORTEST_RUN + MAX_WIDTH
+_BLOCK = 1024
+_TILE = 4096
+_TASK_ELEMENTS = 1 << 14
+_SEGMENT_ELEMENTS = 1 << 16
+
+
+class Fields(NamedTuple):
+    """The first words of a geometry. The strides follow, and then the tables that the last three point to."""
+
+    tasks: int
+    grain: int  # tasks to claim at a time
+    segments: int
+    pieces: int  # in a row; when rows are added up, how many there are
+    blocks: int  # in the run
+    block: int
+    run: int
+    period: int  # of a tabled stream
+    rows: int  # the size of the last outer axis
+    rows_per_task: int
+    chunks: int  # of those rows
+    scratch_elements: int
+    outer_at: int  # in words; a size and the strides for each axis, last first
+    middle_at: int
+    tables_at: int
+
+
+STRIDES = "row", "run", "segment"  # each has a word for every stream
+
+
+class Geometry(NamedTuple):
+    adds_rows: bool
+    has_middle: bool
+    saves: bool  # whether costly values are kept from one pass to the next
+    modes: str
+    fields: Fields
+    packed: bytes
+
+
+def strategy(sizes: tuple[int, ...], reduced: Axes) -> Strategy:
+    count = math.prod(sizes[axis] for axis in reduced)
+    kept = math.prod(sizes) // count
+    if not reduced or reduced[-1] == len(sizes) - 1:
+        return Strategy(max(1, min(count // _SEGMENT_ELEMENTS, 512)) if kept < 32 else 1)
+    return Strategy(max(1, min(kept * count // _SEGMENT_ELEMENTS, count // 64, 32 * _TILE // kept, 512)), False)
+
+
+def _run_of(dimensions: Sequence[Dimension]) -> int:
+    """How many of the last of these neighbouring axes make a run that is long enough."""
+    sizes = itertools.accumulate((size for size, _ in reversed(dimensions)), lambda total, size: total * size)
+    return next((count for count, size in enumerate(sizes, 1) if size >= _SHORTEST_RUN), len(dimensions))
+
+
+def _offsets(run: Sequence[Dimension], stream: int, period: int) -> list[int]:
+    """Of the first elements of a run, as many as a vector that starts in its first period reaches."""
+    inner = [0]
+    for size, strides in run[1:]:
+        inner = [offset + n * strides[stream] for offset in inner for n in range(size)]
+    return [n // period * run[0].strides[stream] + inner[n % period] for n in range(TABLE_WORDS)]
+
+
+def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int]) -> Geometry:
+    dimensions, between_segments = dimensions_of(loop, arrays)
+    count, rank = len(itemsizes), len(dimensions)
+    adds_rows = bool(loop.reduced) and loop.reduced[-1] != rank - 1
+    trailing = rank - max([axis + 1 for axis in range(rank) if (axis in loop.reduced) == adds_rows], default=0)
+    if loop.reduced and not adds_rows:
+        start = rank - _run_of(dimensions[rank - trailing :])
+        run, rest = dimensions[start:], []
+    else:  # the order makes no difference here, so the strides may decide
+        start = rank - trailing if adds_rows else 0
+        last = merged(dimensions[start:]) or [Dimension(1, (0,) * count)]
+        cut = len(last) - (1 if last[-1].size >= _SHORTEST_RUN // 2 else _run_of(last))
+        run, rest = last[cut:], last[:cut]
+    middle = merged([dimensions[axis] for axis in loop.reduced if axis < start])
+    outer = merged([dimensions[axis] for axis in loop.kept if axis < start] + rest)
+    length, period = math.prod(size for size, _ in run), math.prod(size for size, _ in run[1:])
+
+    modes, along_run, tables = "", [], []
+    for stream, itemsize in enumerate(itemsizes):
+        own = merged([Dimension(size, (strides[stream],)) for size, strides in run])
+        stride = own[0].strides[0]
+        if len(own) > 1:
+            modes, stride = modes + TABLED, run[0].strides[stream]
+            tables += _offsets(run, stream, period)
+        elif stride == 0:
+            modes += SAME if adds_rows or any(strides[stream] for _, strides in middle) else FIXED
+        else:
+            modes += NEIGHBOURS if stride == itemsize else STRIDED
+        along_run.append(stride)
+
+    rows, row_strides = outer.pop() if outer and not adds_rows else Dimension(1, (0,) * count)
+    middle_size = math.prod(size for size, _ in middle)
+    is_transposed = any(abs(stride) > 64 >= abs(row) > 0 for stride, row in zip(along_run, row_strides))
+    block = _TILE if adds_rows else _BLOCK if loop.reduced else 2 * MAX_WIDTH if is_transposed else _TASK_ELEMENTS
+    blocks = -(-length // block)
+    if adds_rows:
+        pieces, segments, chunks, rows_per_task = middle_size, loop.segments, blocks, 1
+        each = min(length, block) * pieces // segments
+    else:
+        pieces = middle_size * blocks
+        segments = loop.segments if loop.reduced else pieces
+        each = middle_size * length // segments
+        rows_per_task = min(rows, max(1, _TASK_ELEMENTS // each))
+        chunks, each = -(-rows // rows_per_task), each * rows_per_task
+    assert segments <= pieces
+    padded = pieces * -(-min(length, block) // MAX_WIDTH) * MAX_WIDTH
+    saves = bool(loop.reduced) and not adds_rows and padded <= LONGEST_SAVED_ROW
+
+    lists = [[word for size, strides in reversed(axes) for word in (size, *strides)] for axes in (outer, middle)]
+    outer_at = len(Fields._fields) + len(STRIDES) * count
+    fields = Fields(
+        tasks=math.prod(size for size, _ in outer) * chunks * segments,
+        grain=max(1, _TASK_ELEMENTS // each),
+        segments=segments,
+        pieces=pieces,
+        blocks=blocks,
+        block=block,
+        run=length,
+        period=period,
+        rows=rows,
+        rows_per_task=rows_per_task,
+        chunks=chunks,
+        scratch_elements=_TILE if adds_rows else padded * saves,
+        outer_at=outer_at,
+        middle_at=outer_at + len(lists[0]),
+        tables_at=outer_at + len(lists[0]) + len(lists[1]),
+    )
+    words = [*fields, *row_strides, *along_run, *between_segments, *lists[0], *lists[1], *tables]
+    return Geometry(adds_rows, bool(middle), saves, modes, fields, struct.pack(f"{len(words)}q", *words))

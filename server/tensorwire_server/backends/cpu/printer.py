@@ -1,0 +1,351 @@
+"""A loop as LLVM IR: the nests that `geometry` describes, around the instructions of `vectors`.
+
+The function takes one block of 8-byte words. It starts with three counters that the threads share. Then come a NumPy
+array for scratch, one for each stream, the arguments, and the geometry. Any number of threads may call it with the
+same block, and each claims tasks until none is left.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tensorwire_server.backends.cpu import geometry as g
+from tensorwire_server.backends.cpu.text import Function, Variable
+from tensorwire_server.backends.cpu.vectors import Vectors, scalar_type, stored_type
+from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, identity, needed
+from tensorwire_shared import dtypes
+from tensorwire_shared.dtypes import DType
+
+CLAIMED, FINISHED, THREADS = range(3)
+SCRATCH = 8  # so that nothing else is on the counters' cache line
+_DATA_OFFSET = object.__basicsize__  # of an array's pointer to its elements, which NumPy's binary interface fixes
+_COSTLY = FUNCTIONS | {"rem", "position"}
+
+
+class Shape(NamedTuple):
+    """All that the code depends on."""
+
+    nodes: tuple[Node, ...]
+    stored: tuple[DType, ...]  # by stream
+    stores: tuple[tuple[int, bool], ...]  # for the last streams: a node, and whether it has every axis
+    arguments: int
+    adds_rows: bool
+    has_middle: bool
+    saves: bool
+    modes: str
+    width: int
+
+
+class Printer:
+    def __init__(self, shape: Shape) -> None:
+        self._shape, self._nodes, self._modes = shape, shape.nodes, shape.modes
+        self._f = Function()
+        self._v = Vectors(self._f, shape.width)
+        self._streams = range(len(shape.stored))
+        self._positions = {node.data for node in shape.nodes if node.op == "position"}
+        self._geometry = SCRATCH + 1 + len(shape.stored) + shape.arguments
+        stores = list(enumerate(shape.stores, len(shape.stored) - len(shape.stores)))
+        self._full = {stream: id for stream, (id, is_full) in stores if is_full and self._modes[stream] != g.FIXED}
+        self._small = {stream: id for stream, (id, _) in stores if stream not in self._full}
+        self._live = needed(shape.nodes, [id for id, _ in shape.stores], {})
+        self._varies: list[bool] = []  # within a row
+        for node in shape.nodes:
+            moves = node.op in ("load", "position") and self._modes[node.data] != g.FIXED
+            self._varies.append(moves or (node.op != "reduce" and any(self._varies[arg] for arg in node.args)))
+        self.scratch_arrays = 0  # each has the geometry's `scratch_elements`, of up to 8 bytes
+
+    def text(self) -> str:
+        f = self._f
+        self._thread = self._count(THREADS, 1)
+        with f.forever() as done:
+            first = self._count(CLAIMED, self._field("grain"))
+            f.go_on_if(f.integer("icmp slt", first, self._field("tasks")), done)
+            last = f.least(f.integer("add", first, self._field("grain")), self._field("tasks"))
+            with f.loop(first, last) as task:
+                self._task(task)
+            self._count(FINISHED, f.integer("sub", last, first))
+        return f.text("@run(ptr %block)")
+
+    def _word(self, index: int | str, kind: str = "i64") -> str:
+        address = self._f.let(f"getelementptr i64, ptr %block, i64 {index}")
+        return self._f.let(f"load {kind}, ptr {address}, !invariant.load !{{}}")
+
+    def _count(self, counter: int, step: str | int) -> str:
+        return self._f.let(f"atomicrmw add ptr {self._f.offset('%block', 8 * counter)}, i64 {step} acq_rel")
+
+    def _field(self, name: str) -> str:
+        return self._word(self._geometry + g.Fields._fields.index(name))
+
+    def _stride(self, name: str, stream: int) -> str:
+        return self._word(self._geometry + len(g.Fields._fields) + g.STRIDES.index(name) * len(self._streams) + stream)
+
+    def _data(self, word: int) -> str:
+        return self._f.let(f"load ptr, ptr {self._f.offset(self._word(word, 'ptr'), _DATA_OFFSET)}")
+
+    def _scratch(self, number: int) -> str:
+        f, nbytes = self._f, self._f.integer("mul", self._field("scratch_elements"), 8)
+        index = f.integer("add", f.integer("mul", self._thread, self.scratch_arrays), number)
+        return f.offset(self._data(SCRATCH), f.integer("mul", index, nbytes))
+
+    def _divmod(self, number: str, divisor: str) -> tuple[str, str]:
+        return self._f.integer("udiv", number, divisor), self._f.integer("urem", number, divisor)
+
+    def _moved(self, pointers: Sequence[str], streams: Iterable[int], name: str, steps: str) -> list[str]:
+        f, moved = self._f, list(pointers)
+        for stream in streams:
+            moved[stream] = f.offset(pointers[stream], f.integer("mul", steps, self._stride(name, stream)))
+        return moved
+
+    def _walked(self, pointers: Sequence[str], streams: Sequence[int], axes: str, index: str) -> list[str]:
+        """The pointers at a flat index into the outer or the middle axes."""
+        f, moved = self._f, list(pointers)
+        rest, variables = f.variable("i64", index), {stream: f.variable("ptr", pointers[stream]) for stream in streams}
+        at = f.variable("i64", f.integer("add", self._field(f"{axes}_at"), self._geometry))
+        with f.forever() as done:
+            remaining, word = f.get(rest), f.get(at)
+            f.go_on_if(f.integer("icmp ne", remaining, 0), done)
+            size, steps = self._word(word), f.variable("i64")
+            for is_last in f.either(f.integer("icmp ult", remaining, size)):
+                quotient, remainder = ("0", remaining) if is_last else self._divmod(remaining, size)
+                f.set(rest, quotient)
+                f.set(steps, remainder)
+            for stream, variable in variables.items():
+                stride = self._word(f.integer("add", word, 1 + stream))
+                f.set(variable, f.offset(f.get(variable), f.integer("mul", f.get(steps), stride)))
+            f.set(at, f.integer("add", word, 1 + len(self._streams)))
+        for stream, variable in variables.items():
+            moved[stream] = f.get(variable)
+        return moved
+
+    def _task(self, task: str) -> None:
+        f = self._f
+        rest, segment = self._divmod(task, self._field("segments"))
+        outer, chunk = self._divmod(rest, self._field("chunks"))
+        bases = ["null" if n in self._positions else self._data(SCRATCH + 1 + n) for n in self._streams]
+        pointers = self._moved(self._walked(bases, self._streams, "outer", outer), self._small, "segment", segment)
+        pieces = [
+            f.integer("udiv", f.integer("mul", number, self._field("pieces")), self._field("segments"))
+            for number in (segment, f.integer("add", segment, 1))
+        ]
+        values: dict[int, str] = {}
+        for id in self._live:  # those that are the same for every row
+            node = self._nodes[id]
+            if node.op not in ("load", "position", "reduce") and all(arg in values for arg in node.args):
+                self._compute([id], values, pointers)
+        if self._shape.adds_rows:
+            self._add_rows(pointers, values, chunk, pieces)
+            return
+        first = f.integer("mul", chunk, self._field("rows_per_task"))
+        last = f.least(f.integer("add", first, self._field("rows_per_task")), self._field("rows"))
+        start = self._divmod(pieces[0], self._field("blocks"))
+        with f.loop(first, last) as row:
+            self._row(self._moved(pointers, self._streams, "row", row), values, pieces, start)
+
+    def _row(self, pointers: list[str], values: dict[int, str], pieces: list[str], start: tuple[str, str]) -> None:
+        f, v, nodes, depth = self._f, self._v, self._nodes, depths(self._nodes)
+        reductions = [id for id in self._live if nodes[id].op == "reduce"]
+        count = max([depth[id] for id in reductions] + [depth[id] + 1 for id in self._full.values()], default=0)
+        passes = [[id for id in reductions if depth[id] == number] for number in range(1, count + 1)]
+        roots = [[nodes[id].args[0] for id in ids] for ids in passes]
+        for last in roots[-1:]:
+            last += self._full.values()
+        saved = self._worth_saving(roots) if self._shape.saves else {}
+        self.scratch_arrays = len(saved)
+        scratch = {id: self._scratch(number) for number, id in enumerate(saved)}
+        one = Vectors(f, 1)
+        for number, ids in enumerate(passes):
+            earlier = [id for id, first in saved.items() if first < number]
+            wanted = needed(nodes, roots[number], {*values, *earlier})
+            self._compute([id for id in wanted if not self._varies[id]], values, pointers)
+            earlier = [id for id in earlier if id in roots[number] or any(id in nodes[n].args for n in wanted)]
+            totals = {id: self._accumulator(one, id, self._wide(id)) for id in ids}
+            cursor = f.variable("i64", 0)
+            for moved, begin, end in self._pieces(pointers, pieces, start):
+                sums = {id: self._accumulator(v, id, nodes[id].dtype) for id in ids}
+                with f.loop(begin, end, v.width) as index:
+                    inner, at = dict(values), f.get(cursor)
+                    places = {
+                        id: f.offset(x, f.integer("mul", at, nodes[id].dtype.itemsize)) for id, x in scratch.items()
+                    }
+                    for id in earlier:
+                        inner[id] = v.loaded(v.load(places[id], nodes[id].dtype, None), nodes[id].dtype)
+                    self._step(roots[number], inner, moved, index, end, self._full if number == count - 1 else {}, sums)
+                    for id in (id for id, first in saved.items() if first == number):
+                        v.store(places[id], nodes[id].dtype, None, v.storable(inner[id], nodes[id].dtype))
+                    f.set(cursor, f.integer("add", at, v.width))
+                for id in ids:
+                    name, dtype = nodes[id].data, nodes[id].dtype
+                    part = one.cast(v.across(name, f.get(sums[id]), dtype), dtype, self._wide(id))
+                    f.set(totals[id], one.combine(name, f.get(totals[id]), part, self._wide(id)))
+            for id in ids:
+                scalar, total = (
+                    scalar_type(nodes[id].dtype),
+                    one.cast(f.get(totals[id]), self._wide(id), nodes[id].dtype),
+                )
+                values[id] = v.splat(one.lane(total, scalar), scalar)
+        self._compute(needed(nodes, self._small.values(), values), values, pointers)
+        for stream, id in self._small.items():
+            scalar = stored_type(self._shape.stored[stream])
+            element = v.lane(v.storable(values[id], self._shape.stored[stream]), scalar)
+            f.do(f"store {scalar} {element}, ptr {pointers[stream]}, align 1")
+
+    def _worth_saving(self, roots: Sequence[Sequence[int]]) -> dict[int, int]:
+        """The costly nodes that a later pass needs again, and the pass that first computes each."""
+        nodes, first, saved, costly = self._nodes, dict[int, int](), dict[int, int](), set[int]()
+        for id in self._live:
+            if self._varies[id] and (nodes[id].op in _COSTLY or costly.intersection(nodes[id].args)):
+                costly.add(id)
+        costly -= {id for id in costly if nodes[id].op == "position"}
+        for number, wanted in enumerate(roots):
+            again = {id for id in first if id in costly} | {id for id in self._live if nodes[id].op == "reduce"}
+            fresh = needed(nodes, wanted, again)
+            used = {*wanted, *(arg for id in fresh for arg in nodes[id].args)}
+            saved |= {id: first[id] for id in sorted(used & costly) if id in first}
+            first = dict.fromkeys(fresh, number) | first
+        return saved
+
+    def _pieces(
+        self, pointers: list[str], pieces: list[str], start: tuple[str, str]
+    ) -> Iterator[tuple[list[str], str, str]]:
+        """The loop over a row's pieces. Gives the pointers at the start of the run, and the piece's range in it."""
+        f, size = self._f, self._field("block")
+        middle, begin = f.variable("i64", start[0]), f.variable("i64", f.integer("mul", start[1], size))
+        with f.loop(pieces[0], pieces[1]):
+            moving = [stream for stream in self._streams if self._modes[stream] != g.FIXED]
+            moved = self._walked(pointers, moving, "middle", f.get(middle)) if self._shape.has_middle else pointers
+            end = f.least(f.integer("add", f.get(begin), size), self._field("run"))
+            yield moved, f.get(begin), end
+            wraps = f.integer("icmp eq", end, self._field("run"))
+            f.set(begin, f.let(f"select i1 {wraps}, i64 0, i64 {end}"))
+            f.set(middle, f.integer("add", f.get(middle), f.let(f"zext i1 {wraps} to i64")))
+
+    def _add_rows(self, pointers: list[str], values: dict[int, str], tile: str, rows: list[str]) -> None:
+        f, v, nodes = self._f, self._v, self._nodes
+        ids = [id for id in self._live if nodes[id].op == "reduce"]
+        roots = [*(nodes[id].args[0] for id in ids), *self._full.values()]
+        moving = [nodes[id].data for id in needed(nodes, roots, {}) if nodes[id].op in ("load", "position")]
+        tables = {stream: f.variable(f"[{g.ROWS_AT_A_TIME} x ptr]").address for stream in (*moving, *self._full)}
+        self.scratch_arrays = len(ids)
+        scratch = {id: self._scratch(number) for number, id in enumerate(ids)}
+        begin = f.integer("mul", tile, self._field("block"))
+        end = f.least(f.integer("add", begin, self._field("block")), self._field("run"))
+
+        def total(id: int, index: str) -> str:
+            return f.offset(scratch[id], f.integer("mul", f.integer("sub", index, begin), self._wide(id).itemsize))
+
+        def entry(stream: int, row: str) -> str:
+            return f.let(f"getelementptr ptr, ptr {tables[stream]}, i64 {row}")
+
+        with f.loop(begin, end, v.width) as index:
+            for id in ids:
+                v.store(total(id, index), self._wide(id), None, v.constant(identity(nodes[id]), self._wide(id)))
+        with f.loop(rows[0], rows[1], g.ROWS_AT_A_TIME) as first:
+            count = f.least(f.integer("sub", rows[1], first), g.ROWS_AT_A_TIME)
+            with f.loop(0, count) as row:
+                moved = self._walked(pointers, list(tables), "middle", f.integer("add", first, row))
+                for stream in tables:
+                    f.do(f"store ptr {moved[stream]}, ptr {entry(stream, row)}")
+            with f.loop(begin, end, v.width) as index:
+                sums = {id: self._accumulator(v, id, nodes[id].dtype) for id in ids}
+                with f.loop(0, count) as row:
+                    moved = [f.let(f"load ptr, ptr {entry(n, row)}") if n in tables else "" for n in self._streams]
+                    self._step(roots, dict(values), moved, index, end, self._full, sums)
+                for id in ids:
+                    wide, place = self._wide(id), total(id, index)
+                    part = v.cast(f.get(sums[id]), nodes[id].dtype, wide)
+                    v.store(place, wide, None, v.combine(nodes[id].data, v.load(place, wide, None), part, wide))
+        with f.loop(begin, end, v.width) as index:
+            for id in ids:
+                values[id] = v.cast(v.load(total(id, index), self._wide(id), None), self._wide(id), nodes[id].dtype)
+            self._step(list(self._small.values()), values, pointers, index, end, self._small, {})
+
+    def _wide(self, id: int) -> DType:
+        node = self._nodes[id]
+        return dtypes.float64 if node.data == "sum" and node.dtype == dtypes.float32 else node.dtype
+
+    def _accumulator(self, v: Vectors, id: int, dtype: DType) -> Variable:
+        return self._f.variable(v.type(dtype), v.constant(identity(self._nodes[id]), dtype))
+
+    def _step(
+        self,
+        roots: Sequence[int],
+        values: dict[int, str],
+        pointers: Sequence[str],
+        index: str,
+        end: str,
+        stores: dict[int, int],
+        sums: dict[int, Variable],
+    ) -> None:
+        """One vector. Only the loads and the stores differ for the last, so the arithmetic is compiled once.
+
+        Every load comes before any store, since a result may have taken over an operand's storage.
+        """
+        f, v, nodes, stored = self._f, self._v, self._nodes, self._shape.stored
+        wanted, left = needed(nodes, roots, values), f.integer("sub", end, index)
+        whole = f.integer("icmp sge", left, v.width)
+        loads = {id: f.variable(v.of(stored_type(stored[nodes[id].data]))) for id in wanted if nodes[id].op == "load"}
+        for is_whole in f.either(whole):
+            for id, variable in loads.items():
+                f.set(variable, self._read(nodes[id].data, pointers, index, None if is_whole else left))
+        for id, variable in loads.items():
+            values[id] = v.loaded(f.get(variable), stored[nodes[id].data])
+        self._compute([id for id in wanted if id not in loads], values, pointers, index)
+        narrowed = {stream: v.storable(values[id], stored[stream]) for stream, id in stores.items()}
+        for is_whole in f.either(whole):
+            for stream, vector in narrowed.items():
+                address = f.offset(pointers[stream], f.integer("mul", index, stored[stream].itemsize))
+                v.store(address, stored[stream], None if is_whole else left, vector)
+            for id, variable in sums.items():
+                node, term = nodes[id], values[nodes[id].args[0]]
+                if not is_whole:
+                    term = v.select(v.first_lanes(left), term, v.constant(identity(node), node.dtype), node.dtype)
+                f.set(variable, v.combine(node.data, f.get(variable), term, node.dtype))
+
+    def _compute(self, ids: Iterable[int], values: dict[int, str], pointers: Sequence[str], index: str = "0") -> None:
+        v = self._v
+        for id in ids:
+            node = self._nodes[id]
+            if node.op == "argument":
+                scalar = stored_type(node.dtype)
+                word = self._word(self._geometry - self._shape.arguments + node.data, scalar)
+                values[id] = v.loaded(v.splat(word, scalar), node.dtype)
+            elif node.op == "load":
+                values[id] = v.loaded(self._read(node.data, pointers, index, None), self._shape.stored[node.data])
+            elif node.op == "position":
+                values[id] = self._position(node.data, pointers[node.data], index)
+            else:
+                values[id] = v.compute(self._nodes, id, values)
+
+    def _in_table(self, stream: int, pointer: str, index: str) -> tuple[str, str]:
+        """Where the index's period starts, and where the table has its lanes' offsets from there."""
+        f = self._f
+        periods, rest = self._divmod(index, self._field("period"))
+        word = self._geometry + self._modes[:stream].count(g.TABLED) * g.TABLE_WORDS
+        word_at = f.integer("add", f.integer("add", self._field("tables_at"), rest), word)
+        start = f.offset(pointer, f.integer("mul", periods, self._stride("run", stream)))
+        return start, f.let(f"getelementptr i64, ptr %block, i64 {word_at}")
+
+    def _read(self, stream: int, pointers: Sequence[str], index: str, count: str | None) -> str:
+        f, v, mode, dtype, pointer = self._f, self._v, self._modes[stream], self._shape.stored[stream], pointers[stream]
+        if mode in (g.FIXED, g.SAME):
+            return v.splat(f.let(f"load {stored_type(dtype)}, ptr {pointer}, align 1"), stored_type(dtype))
+        if mode == g.NEIGHBOURS:
+            return v.load(f.offset(pointer, f.integer("mul", index, dtype.itemsize)), dtype, count)
+        if mode == g.STRIDED:
+            stride = self._stride("run", stream)
+            start = f.offset(pointer, f.integer("mul", index, stride))
+            return v.gather(start, dtype, count, lambda lane: f.integer("mul", lane, stride))
+        start, table = self._in_table(stream, pointer, index)
+        return v.gather(
+            start, dtype, count, lambda lane: f.let(f"load i64, ptr {f.offset(table, f.integer('mul', lane, 8))}")
+        )
+
+    def _position(self, stream: int, pointer: str, index: str) -> str:
+        f, v, mode = self._f, self._v, self._modes[stream]
+        if mode == g.TABLED:
+            start, table = self._in_table(stream, pointer, index)
+            offsets = v.load(table, dtypes.int64, None)
+        else:
+            stride = "1" if mode == g.NEIGHBOURS else self._stride("run", stream)
+            start = f.offset(pointer, f.integer("mul", index, stride))
+            offsets = v.binary("mul", v.lanes, v.splat(stride, "i64"), dtypes.int64)
+        return v.binary("add", v.splat(f.let(f"ptrtoint ptr {start} to i64"), "i64"), offsets, dtypes.int64)

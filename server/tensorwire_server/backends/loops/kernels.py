@@ -1,0 +1,132 @@
+"""Loops as kernels: an op alone is a group of one, so it runs the code that it runs among others."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from tensorwire_server.backends.base import Array, Axes, Backend, Fused, Group, Kernel
+from tensorwire_server.backends.loops.assembly import Loop, assemble, special_numbers
+from tensorwire_server.backends.loops.graph import Argument
+from tensorwire_server.backends.loops.networks import ROW_LOSSES
+from tensorwire_server.backends.loops.recipes import RECIPES, Case, Recipe, find
+from tensorwire_server.backends.loops.stages import Strategy, staged
+from tensorwire_server.backends.reference import Context
+from tensorwire_server.backends.reference.indexing import checked
+from tensorwire_shared import dtypes
+from tensorwire_shared.calls import Call
+from tensorwire_shared.dtypes import DType
+from tensorwire_shared.specs import Spec, spec_of
+
+_MAX_VARIANTS = 16
+Launch: TypeAlias = Callable[[Sequence[Any]], None]  # takes every operand, result and temporary in its slot
+
+
+class Target(Protocol):
+    """What a place supplies to run loops."""
+
+    def strategy(self, sizes: tuple[int, ...], reduced: Axes) -> Strategy: ...
+
+    def bind(self, loop: Loop, arrays: Sequence[Any]) -> Launch:
+        """For operands with the strides that these have."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
+
+
+class _Variant(NamedTuple):
+    """A group's launches, for some strides of its operands and some kinds of its special numbers."""
+
+    launches: list[Launch]
+    temporaries: list[tuple[tuple[int, ...], DType]]
+    checked_first: Sequence[Argument]  # a number that does not fit must fail before an operand is overwritten
+
+
+def fused(target: Target, group: Group) -> Fused:
+    """Nothing is built or compiled until it first runs."""
+    specs, numbers = group.specs, special_numbers(group)
+    results = [(specs[slot].shape, specs[slot].dtype) for slot in group.outputs]
+    tensors = [slot for slot, spec in enumerate(group.inputs) if not spec.weak]
+    classifiers, empty = list(numbers.values()), target.empty
+    variants: dict[tuple[Hashable, ...], _Variant] = {}
+
+    def bind(operands: Sequence[Any], kinds: Sequence[Hashable]) -> _Variant:
+        loop = assemble(group, dict(zip(numbers, kinds)))
+        loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(operands) + len(results))
+        arrays = [*operands, *[None] * len(results), *[empty(*temporary) for temporary in temporaries]]
+        checked_first = loop.graph.arguments if len(loops) > 1 else []
+        return _Variant([target.bind(stage, arrays) for stage in loops], temporaries, checked_first)
+
+    def run(operands: Sequence[Any], outs: Sequence[Array | None]) -> Sequence[Array]:
+        kinds = [classify(operands[slot]) for slot, classify in classifiers] if classifiers else ()
+        key = (*kinds, *[operands[slot].strides for slot in tensors])
+        variant = variants.get(key)
+        if variant is None:
+            if len(variants) >= _MAX_VARIANTS:
+                variants.clear()
+            variant = variants[key] = bind(operands, kinds)
+        made = [empty(*result) if out is None else out for result, out in zip(results, outs)]
+        arrays = [*operands, *made]
+        for temporary in variant.temporaries:
+            arrays.append(empty(*temporary))
+        for argument in variant.checked_first:
+            argument.value(operands)
+        for launch in variant.launches:
+            launch(arrays)
+        return made
+
+    return run
+
+
+def loop_kernel(target: Target, case: Case, table: Mapping[str, Recipe] = RECIPES) -> Kernel | None:
+    found = find(case, table)
+    if found is None:
+        return None
+    recipe, space = found
+    count, nothing = len(case.inputs), [None] * len(case.outputs)
+    run: Fused | None = None
+
+    def fn(*operands: Any) -> Any:
+        nonlocal run
+        if run is None:
+            step = Kernel(case.call, case.inputs, case.outputs, fn, space=space, recipe=recipe), tuple(range(count))
+            run = fused(target, Group(case.inputs, (step,), tuple(range(count, count + len(nothing)))))
+        results = run(operands, nothing)
+        return results[0] if len(nothing) == 1 else tuple(results)
+
+    segments, many_passes = target.strategy(space.sizes, space.reduced)
+    rows = math.prod(size for axis, size in enumerate(space.sizes) if axis not in space.reduced)
+    # A recipe has at most two reductions, and in stages each is held twice: in segments, and whole.
+    workspace = 0 if segments == 1 and many_passes else 2 * case.dtype.itemsize * rows * (segments + 1)
+    return Kernel(
+        case.call, case.inputs, case.outputs, fn, workspace, space=space, recipe=recipe, cheap=recipe.exact(case)
+    )
+
+
+def cross_entropy_kernel(backend: Backend, target: Target, case: Case) -> Kernel | None:
+    """One loop gives each row's loss. The labels' check, and the total, are small beside it."""
+    (logits, labels), out, xp = case.inputs, case.out, backend.xp
+    rows = spec_of(labels.shape, case.dtype, out.place)
+    call = Call("cross_entropy", {"reduction": "none"})
+    losses_of = loop_kernel(target, Case(call, (logits, spec_of(labels.shape, dtypes.int64)), (rows,)), ROW_LOSSES)
+    if losses_of is None:
+        return None
+    context = Context(backend, case.name, case.inputs, out, case.dtype)
+    ignored, reduction = case.attrs["ignore_index"], case.attrs["reduction"]
+
+    def fn(x: Array, given: Array) -> Array:
+        given = context.cast(given, dtypes.int64)
+        counted = given != ignored
+        safe = checked(context, given * counted, logits.ndim - 1, logits.shape[-1], lowest=0)
+        losses = losses_of.fn(x, xp.where(counted, safe, -1))
+        if reduction != "none":
+            losses = losses.sum() if reduction == "sum" else losses.sum() / counted.sum(dtype=case.dtype)
+        return xp.asarray(losses).astype(out.dtype)
+
+    return Kernel(case.call, case.inputs, case.outputs, fn, losses_of.workspace + 40 * labels.size)
+
+
+def generated(
+    backend: Backend, target: Target, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]
+) -> Kernel | None:
+    """The op as a generated loop, if it can be one."""
+    case = Case(call, inputs, outputs)
+    return cross_entropy_kernel(backend, target, case) if call.name == "cross_entropy" else loop_kernel(target, case)
