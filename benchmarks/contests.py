@@ -55,6 +55,7 @@ class Contest:
     tolerance: float = 1e-4
     kind: str = ""  # the layout of the result
     peers: Sequence[str] = ("PyTorch", "JAX")
+    cpu_only: bool = False
     numpy_factor: float | None = None  # how many times as fast as NumPy it should be
 
 
@@ -89,6 +90,7 @@ CONTESTS = {
     "mlp": _step("an MLP", networks.mlp),
     "cnn": _step("a CNN with batch norm", networks.cnn),
     "transformer": _step("a transformer", networks.transformer),
+    "resnet": _step("fine-tuning ResNet-18", networks.resnet, peers=["PyTorch"], cpu_only=True),
 }
 
 
@@ -129,6 +131,8 @@ class Arena(contextlib.ExitStack):
 
     def run(self, contest: Contest) -> Iterator[Comparison | Row]:
         on_gpu = self._place.startswith("gpu")
+        if on_gpu and contest.cpu_only:
+            return
         peers, factor = (["PyTorch"], None) if on_gpu else (contest.peers, contest.numpy_factor)
         names = [OURS, *peers]
         if self._plain:

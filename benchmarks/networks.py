@@ -1,12 +1,15 @@
 """Training steps with AdamW, each written once for every library. They are workloads, whose call gives the loss."""
 
+import importlib
 import itertools
 import math
+import sys
 from typing import Any
 
 import numpy as np
 
 from libraries.base import Arrays, Loss
+from measuring import HERE
 from workloads import Call, gaussian
 
 
@@ -106,3 +109,20 @@ def transformer(lib: Any) -> Call:
 
     ids = np.random.default_rng(0).integers(0, words, (batch, length))
     return net.training(loss_of, lib.array(ids), batch * length, words)
+
+
+def resnet(lib: Any) -> Call:
+    """The network, weights and batch of examples/resnet.py. No other job needs what that imports or downloads."""
+    sys.path.append(str(HERE.parent / "examples"))
+    example, files = importlib.import_module("resnet"), importlib.import_module("safetensors.numpy")
+    stored = files.load_file(example.model_file(example.MODEL, "model.safetensors"))
+    weights = {name: lib.array(values) for name, values in (stored | example.new_head(stored)).items()}
+    params = example.trainable(weights)
+    stats = {name: value for name, value in weights.items() if name not in params}
+
+    def loss_of(params: Arrays, stats: Arrays, images: Any, labels: Any) -> Any:
+        return lib.nn.cross_entropy(example.resnet(lib.nn, params | stats, images, training=True), labels)
+
+    batch = example.random_crops(example.read_config(example.MODEL)["pretrained_cfg"])
+    step = lib.trainer(loss_of, params, stats, *map(lib.array, batch))
+    return lambda: [step()]
