@@ -1,10 +1,15 @@
 """Sorting, searching and set kernels."""
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.table import Context, kernel
 from tensorwire_shared import dtypes
+
+_MANY = 4096  # fewer elements are sorted sooner than they are partitioned
 
 
 def _positions(count: int) -> Any:
@@ -27,11 +32,47 @@ def _argsort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
     return k.xp.argsort(x, axis=axis, stable=True)
 
 
-@kernel("top_k", extra=_positions(2))
+@kernel("top_k", workspace=1, extra=_positions(2))
 def _top_k(context: Context, x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    order = _argsort(context, x, axis=axis, descending=largest)
-    order = order[(slice(None),) * (axis % x.ndim) + (slice(k),)]
-    return context.xp.take_along_axis(x, order, axis=axis), order
+    is_worth_it = context.xp is np and x.size >= _MANY and 4 * k <= x.shape[axis]
+    return top_k_by(context, x, k, axis, largest, (lambda rows: _winners(rows, k, largest)) if is_worth_it else None)
+
+
+def top_k_by(
+    context: Context, x: Array, k: int, axis: int, largest: bool, choose: Callable[[Array], Array] | None
+) -> tuple[Array, Array]:
+    """NaN is the largest value, and of equal elements the earlier comes first.
+
+    `choose` takes contiguous rows, and gives the columns of each one's winners from left to right. Without it
+    everything is sorted.
+    """
+    xp = context.xp
+    if choose is None or not context.out.size:
+        order = _argsort(context, x, axis=axis, descending=largest)
+        order = order[(slice(None),) * (axis % x.ndim) + (slice(k),)]
+        return xp.take_along_axis(x, order, axis=axis), order
+    moved = xp.moveaxis(x, axis, -1)
+    rows = xp.ascontiguousarray(moved).reshape(-1, x.shape[axis])
+    columns = choose(rows)
+    values = xp.take_along_axis(rows, columns, axis=1)
+    order = _argsort(context, values, axis=1, descending=largest)
+    values, columns = (xp.take_along_axis(y, order, axis=1).reshape(*moved.shape[:-1], k) for y in (values, columns))
+    return xp.moveaxis(values, -1, axis), xp.moveaxis(columns, -1, axis)
+
+
+def _winners(rows: Array, k: int, largest: bool) -> Array:
+    width = rows.shape[1]
+    kth = width - k if largest else k - 1
+    edge = np.partition(rows, kth, axis=1)[:, kth, None].copy()
+    chosen = ~(rows < edge) if largest else (rows <= edge) | (edge != edge)
+    surplus = np.count_nonzero(chosen, axis=1) > k
+    if surplus.any():  # more than one element equals the edge, or the edge is NaN
+        tied, edge = rows[surplus], edge[surplus]
+        is_nan, edge_is_nan = tied != tied, edge != edge
+        better = (tied > edge) | (is_nan & ~edge_is_nan) if largest else (tied < edge) | (edge_is_nan & ~is_nan)
+        equal = (tied == edge) | (is_nan & edge_is_nan)
+        chosen[surplus] = better | (equal & (equal.cumsum(axis=1) <= k - better.sum(axis=1, keepdims=True)))
+    return np.flatnonzero(chosen).reshape(-1, k) % width
 
 
 @kernel(
