@@ -1,5 +1,6 @@
 """Back ends: one for each place that the server offers."""
 
+import logging
 from collections.abc import Sequence
 
 from tensorwire_server.backends.base import Backend
@@ -9,13 +10,16 @@ from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import CPU, Place
 
+log = logging.getLogger("tensorwire")
+
 
 def open_backends(
     names: Sequence[str], dask: str | None = None, chunk_bytes: int = 32 * MIB, aten: bool = True
 ) -> tuple[dict[Place, Backend], str | None]:
     """The back ends for `--places`, and the reason why a GPU is not among them, if none is."""
     problem = "it was not listed in --places"
-    if [name.lower() for name in names] == ["auto"]:
+    is_auto = [name.lower() for name in names] == ["auto"]
+    if is_auto:
         try:
             count = count_gpus()
         except UnavailableError as error:
@@ -29,10 +33,16 @@ def open_backends(
         if place.kind == "cpu":
             backends[place] = CpuBackend(place, siblings=sum(other.kind == "cpu" for other in places), aten=aten)
         elif place.kind == "gpu":
-            backends[place] = GpuBackend(place, aten)
+            try:
+                backends[place] = GpuBackend(place, aten)
+            except UnavailableError as error:
+                if not is_auto:
+                    raise
+                problem = str(error)
+                log.warning("%s; going on without it", problem)
         else:
             backends[place] = _open_cluster(place, dask, chunk_bytes)
-    return backends, None if any(place.kind == "gpu" for place in places) else problem
+    return backends, None if any(place.kind == "gpu" for place in backends) else problem
 
 
 def _open_cluster(place: Place, address: str | None, chunk_bytes: int) -> Backend:
