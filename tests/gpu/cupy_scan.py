@@ -31,6 +31,7 @@ ROOTS = {
 }
 CLASSES = [cupy.ndarray, cupy.cuda.Stream, cupy.cuda.Event, cupy.cuda.Device, cupy.cuda.MemoryPointer]
 CLASSES += [cupy.cuda.MemoryPool, cupy.cuda.PinnedMemoryPool]
+PYTORCH = {"torch", "_torch", "tensor", "storage"}  # receivers that are not CuPy's
 UFUNC_KEYWORDS = {"out", "dtype", "casting"}
 _PYTHON_METHODS = {name for kind in (dict, list, set, str, bytes) for name in dir(kind)}
 
@@ -137,7 +138,7 @@ class Scan(ast.NodeVisitor):
         return []
 
     def _check(self, chain, node, call=None):
-        if chain[0] in self._imported:
+        if chain[0] in self._imported or PYTORCH.intersection(chain):
             return
         start = max((n for n, name in enumerate(chain[:-1]) if name in ROOTS), default=None)
         if start is not None:

@@ -6,6 +6,7 @@ Run as a script, it is the `tensorwire` command with the stand-in installed.
 """
 
 import collections
+import ctypes
 import functools
 import sys
 import threading
@@ -27,7 +28,8 @@ class Machine:
     def __init__(self, eager=False):
         self.eager, self.lock, self.thread = eager, threading.RLock(), threading.local()
         self.defaults = [Stream(self, 0), Stream(self, 1)]
-        self.pinned = []  # every staging buffer that was asked for
+        self.pinned, self.most_pinned = [], 0  # the staging buffers, and the most bytes that they have held at once
+        self.blocks = []  # the pinned pool
         self.status = 0  # once set, every later call fails with it
         self.open = threading.Event()  # while it is clear, nothing that waits for the device returns
         self.open.set()
@@ -64,20 +66,22 @@ class Machine:
         return self.kernel(lambda: host)
 
     def empty_pinned(self, shape, dtype):
-        self.pinned.append(np.full(shape, 0xEF, dtype))
-        return self.pinned[-1]
-
-    def add_at(self, target, key, value):
-        if target.dtype.name not in ("int32", "int64", "uint32", "uint64", "float16", "float32", "float64"):
-            raise TypeError(f"add.at does not take {target.dtype}")
-        self.defaults[self.current].put(lambda: np.add.at(target.host, tuple(x.host for x in key), value.host))
+        """A buffer that is dropped goes back to the pool, where its next user overwrites it."""
+        block = np.full(shape, 0xEF, dtype)
+        buffer = np.frombuffer(block.data, dtype)
+        weakref.finalize(buffer, block.fill, 0xEF)
+        self.blocks.append(block)
+        self.pinned.append(weakref.ref(buffer))
+        self.most_pinned = max(self.most_pinned, sum(held().nbytes for held in self.pinned if held() is not None))
+        return buffer
 
     def illegal_access(self, x):
         self.defaults[self.current].put(lambda: setattr(self, "status", 700))
         return self.kernel(np.copy, x)
 
     def device(self, id):
-        return SimpleNamespace(id=id, use=lambda: setattr(self.thread, "device", id), mem_info=(1 << 30, 1 << 30))
+        use = functools.partial(setattr, self.thread, "device", id)
+        return SimpleNamespace(id=id, use=use, mem_info=(1 << 30, 1 << 30), compute_capability="90")
 
     def modules(self):
         """What to put in sys.modules."""
@@ -86,37 +90,53 @@ class Machine:
             assert non_blocking
             return Stream(self, self.current, self.eager)
 
-        stream.null = SimpleNamespace(record=lambda event: self.defaults[self.current].record(event))
-        runtime = SimpleNamespace(getDeviceCount=lambda: 2, getDeviceProperties=lambda id: {"name": b"stand-in"})
+        stream.null = SimpleNamespace(
+            record=lambda event: self.defaults[self.current].record(event),
+            wait_event=lambda event: self.defaults[self.current].join(event),
+        )
+        cuda = SimpleNamespace(
+            Device=self.device,
+            Stream=stream,
+            Event=lambda: Event(self.current),
+            PinnedMemory=lambda nbytes, flags: nbytes,
+            PinnedMemoryPointer=lambda nbytes, offset: PinnedPointer(nbytes),
+            get_allocator=lambda: None,
+            nvrtc=SimpleNamespace(getSupportedArchs=lambda: (90,)),
+            runtime=SimpleNamespace(
+                getDeviceCount=lambda: 2,
+                getDeviceProperties=lambda id: {"name": b"stand-in"},
+                runtimeGetVersion=lambda: 0,  # which no PyTorch is built for
+            ),
+        )
         pool = SimpleNamespace(free_all_blocks=self.check)
         cupy, cupyx = ModuleType("cupy"), ModuleType("cupyx")
         for name in "add", "matmul", "negative", "sign":
             setattr(cupy, name, functools.partial(self.kernel, getattr(np, name)))
-        cupy.add.at = self.add_at
         vars(cupy).update(
             __version__="stand-in",
             ndarray=ndarray,
             empty=self.empty,
             asarray=self.asarray,
             ones=lambda shape, dtype: self.kernel(lambda: np.ones(shape, dtype)),
+            zeros=lambda shape, dtype: self.kernel(lambda: np.zeros(shape, dtype)),
             full=lambda shape, value, dtype: self.kernel(lambda: np.full(shape, value, dtype)),
             ascontiguousarray=lambda x: x if x.flags.c_contiguous else x.copy(),
-            real=lambda x: x.over(x.host.real),
-            imag=lambda x: x.over(x.host.imag),
             linalg=SimpleNamespace(svd=None),
             tan=self.illegal_access,
             get_default_memory_pool=lambda: pool,
             get_default_pinned_memory_pool=lambda: pool,
-            cuda=SimpleNamespace(Device=self.device, Stream=stream, Event=lambda: Event(self.current), runtime=runtime),
+            cuda=cuda,
         )
         cupyx.empty_pinned = self.empty_pinned
-        return {"cupy": cupy, "cupyx": cupyx, "array_api_compat.cupy": cupy, "cupyx.scipy.special": cupyx}
+        inner = {"cupy.cuda": cuda, "array_api_compat.cupy": cupy, "cupyx.scipy.special": cupyx}
+        return {"cupy": cupy, "cupyx": cupyx, **inner}
 
 
 class Stream:
     def __init__(self, machine, device, eager=False):
         self.machine, self.device, self.eager = machine, device, eager
         self.queue, self.finished = collections.deque(), 0
+        self.joined = 0  # how much of this stream the default one waits for
 
     def put(self, work):
         with self.machine.lock:
@@ -142,12 +162,17 @@ class Stream:
     def wait_event(self, event):
         self.put(lambda: event.stream.run_to(event.position))
 
+    def join(self, event):
+        event.stream.joined = max(event.stream.joined, event.position)
+        self.wait_event(event)
+
     def transfer(self, target, source, *memories):
-        """A copy keeps no device array alive."""
+        """A copy keeps no device array alive. A block's next user is on the default stream."""
         held = list(map(weakref.ref, memories))
 
         def copy():
-            assert all(reference() for reference in held), "a block went back to the pool during its transfer"
+            is_safe = self.joined >= self.finished or all(reference() for reference in held)
+            assert is_safe, "a block went back to the pool during its transfer"
             np.copyto(target, source)
 
         assert (target.shape, target.dtype) == (source.shape, source.dtype)
@@ -158,10 +183,18 @@ class Event:
     def __init__(self, device):
         self.device = device
 
+    @property
+    def done(self):
+        return self.stream.finished >= self.position
+
     def synchronize(self):
         assert self.stream.machine.open.wait(20)
         self.stream.run_to(self.position)
         self.stream.machine.check()
+
+
+class PinnedPointer(bytearray):
+    ptr = 0
 
 
 class Memory:
@@ -214,7 +247,8 @@ class ndarray:
 
     def set(self, host, stream):
         assert self.flags.c_contiguous
-        stream.transfer(self.host, host, self.data.mem)
+        alias = np.frombuffer((ctypes.c_char * host.nbytes).from_address(host.ctypes.data), host.dtype)
+        stream.transfer(self.host, alias, self.data.mem)  # it holds no reference to the source
 
     def get(self, stream=None, order="C", out=None, blocking=True):
         stream = stream or self.machine.defaults[self.machine.current]

@@ -17,6 +17,7 @@ import tensorwire as tw
 from servers import serve
 from tensorwire_server.backends.cpu.backend import CpuBackend
 from tensorwire_server.backends.cuda import backend as gpu
+from tensorwire_server.backends.cuda import staging
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import CPU, Layout, Place
@@ -42,6 +43,7 @@ def machine(request, monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
     for name, value in {"cupy": None, "cupyx": None, "STAGING_BYTES": STAGING}.items():
         monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr(staging, "MAX_BYTES", 4 * STAGING)
     return machine
 
 
@@ -81,15 +83,14 @@ def queued(device, x):
 
 
 @pytest.mark.parametrize("dtype", dtypes.KIND, ids=str)
-def test_every_size_goes_up_and_comes_down_through_two_fixed_buffers(machine, device, dtype):
+def test_every_size_goes_up_and_comes_down_through_bounded_buffers(machine, device, dtype):
     piece = STAGING // dtype.itemsize
     for shape in (), (0, 3), (1,), (piece,), (piece + 1,), (2 * piece,), (3, 2 * piece + 1):
         x = values(shape, dtype)
-        machine.pinned.clear()
         data = upload(device, x)
         assert (data.shape, data.dtype, data.data.mem.device) == (x.shape, dtype, 1)
         assert download(device, data) == x.tobytes()
-        assert sum(buffer.nbytes for buffer in machine.pinned) <= 4 * STAGING
+        assert machine.most_pinned <= staging.MAX_BYTES + 2 * STAGING
         assert device.to_bytes(device.from_bytes(spec(x), x.tobytes()), spec(x)) == x.tobytes()
 
 
@@ -116,7 +117,7 @@ def test_a_download_can_be_read_on_another_thread_or_abandoned(device):
     assert not device._stream.queue
 
 
-def test_an_upload_that_breaks_off_leaves_no_transfer_behind(device):
+def test_an_upload_that_breaks_off_harms_no_later_one(device):
     x, calls = values(), iter(range(3))
 
     def fill(target):
@@ -125,7 +126,6 @@ def test_an_upload_that_breaks_off_leaves_no_transfer_behind(device):
 
     with pytest.raises(ConnectionError):
         device.receive(spec(x), fill)
-    assert not device._stream.queue
     assert download(device, upload(device, x)) == x.tobytes()
 
 
@@ -154,6 +154,15 @@ def test_a_kernel_sees_an_upload_and_earlier_kernels_do_not_overwrite_it(device)
     assert download(device, doubled) == (x + x).tobytes()
 
 
+def test_an_upload_returns_while_the_device_is_busy(machine, device):
+    x = values((STAGING // 2,))
+    earlier = queued(device, x)
+    machine.open.clear()
+    data = upload(device, x)
+    machine.open.set()
+    assert download(device, device.launch(device.xp.add)(earlier, data)) == (x + x).tobytes()
+
+
 def test_a_copy_that_does_not_block_returns_while_the_device_is_busy(machine, devices):
     (first, second), x = devices, values()
     data = queued(first, x)
@@ -163,22 +172,10 @@ def test_a_copy_that_does_not_block_returns_while_the_device_is_busy(machine, de
         first.copy(first, HOST, data, spec(x), False),
         second.copy(first, second, data, spec(x), False),
     ]
-    assert not any(copy.done() for copy in copies)
+    assert not any(copy.done() for copy in copies[1:])  # an upload is over once it is queued
     machine.open.set()
     up, down, across = (copy.result() for copy in copies)
     assert download(first, up) == down.tobytes() == download(second, across) == x.tobytes()
-
-
-@pytest.mark.parametrize("dtype", dtypes.KIND, ids=str)
-def test_add_at_takes_the_dtypes_that_cupy_does_not(device, dtype):
-    x, step = (values((n,), dtypes.float64) / 4 for n in (6, 4))
-    x, step = ((part * (1 + 2j) if dtype.kind == "c" else part).astype(dtype) for part in (x, step))
-    index = np.array([0, 5, 5, 2])
-    target = upload(device, x)
-    device.add_at(target, (upload(device, index),), upload(device, step))
-    expected = x.astype(dtypes.working(dtype))
-    np.add.at(expected, index, step.astype(expected.dtype))
-    assert download(device, target) == expected.astype(dtype).tobytes()
 
 
 def test_a_device_that_is_not_there_is_named(machine):

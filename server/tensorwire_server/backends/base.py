@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tensorwire_server.backends.checks import Checks
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call
 from tensorwire_shared.places import Place
@@ -83,6 +84,7 @@ class Backend:
     xp: Any  # the array namespace
     special: Any  # its counterpart of scipy.special
     overrides: ClassVar[Mapping[str, Any]] = {}  # kernels that replace the shared ones
+    checks = Checks()
     can_grow = False
     has_views = True  # results can share storage, and storage can be overwritten
     quick_bytes = -1  # a kernel whose operands and results are this small is over in microseconds
@@ -162,9 +164,9 @@ class Backend:
             out[start:stop] = values(self.xp, start, stop)
         return out.reshape(shape)
 
-    def solver_errors(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which a solver that fails raises LinAlgError."""
-        return contextlib.nullcontext()
+    def solver_statuses(self) -> contextlib.AbstractContextManager[list[Array]]:
+        """A context in which a solver that fails raises LinAlgError, or lists an array that is not all zeros."""
+        return contextlib.nullcontext([])
 
     def synchronize(self) -> None:
         """Wait for every kernel that has been launched."""

@@ -65,7 +65,7 @@ class Aten:
         case = Case(call.name, call.attrs, inputs, outputs, self._bridge.on_gpu)
         if not all(spec.size and spec.kind != "c" for spec in inputs + outputs) or not definition.accepts(case):
             return None
-        if not self._load():
+        if not self.load():
             return None
         # A GPU's libraries add 16-bit floats up in float32 by themselves. On a CPU most do not, or are very slow.
         working = case.out.dtype if case.on_gpu else dtypes.working(case.out.dtype)
@@ -103,7 +103,8 @@ class Aten:
 
         return fn
 
-    def _load(self) -> bool:
+    def load(self) -> bool:
+        """Import PyTorch, unless that has been tried. Gives whether it is in use."""
         with self._lock:
             if self._torch is None and self.problem is None:
                 try:

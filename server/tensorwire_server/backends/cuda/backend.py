@@ -1,8 +1,9 @@
 """The CuPy back end.
 
 Every kernel runs on its device's default stream, which all threads share, so kernels are ordered and the pool
-may reuse a block as soon as it is dropped. Transfers run on a second stream, through pinned staging buffers of
-a fixed size: each starts after an event on the default stream, and holds its arrays until it has finished.
+may reuse a block as soon as it is dropped. Transfers run on a second stream, through pinned buffers, and each
+starts after an event on the default stream. Later kernels queue behind an upload, so the host need not wait for it.
+Any other transfer holds its arrays until it has finished.
 """
 
 import contextlib
@@ -16,9 +17,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorwire_server.backends.aten import Aten
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
+from tensorwire_server.backends.cuda import bridge, compiler, scatter
+from tensorwire_server.backends.cuda.checks import CudaChecks, solver_statuses
 from tensorwire_server.backends.cuda.loops import DeviceLoops
 from tensorwire_server.backends.cuda.overrides import GPU_KERNELS
+from tensorwire_server.backends.cuda.products import product_kernel
+from tensorwire_server.backends.cuda.selection import SELECTION_KERNELS
+from tensorwire_server.backends.cuda.staging import InFlight
 from tensorwire_server.backends.loops.kernels import fused, generated
 from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
@@ -27,9 +34,9 @@ from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
 
-STAGING_BYTES = wire.PIECE_BYTES  # twice over, so that the host fills one while the device drains the other
+STAGING_BYTES = wire.PIECE_BYTES  # of one buffer; the host fills or reads one while the device works on another
 STICKY_STATUSES = frozenset((226, 700, 702, 710, *range(714, 720), 721, 810, 911))
-_ATOMIC_DTYPES = frozenset((dtypes.int32, dtypes.int64, dtypes.uint32, dtypes.uint64, dtypes.float32, dtypes.float64))
+_FIRST_WITH_BFLOAT16 = 80  # the compute capability that cuBLAS and cuDNN need for it
 
 cupy: Any = None  # imported when a GPU is asked for
 cupyx: Any = None
@@ -72,7 +79,7 @@ def _one_line(error: Exception) -> str:
 
 
 class GpuBackend(Backend):
-    overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS
+    overrides: ClassVar[Mapping[str, Any]] = GPU_KERNELS | SELECTION_KERNELS
     drives_copies = True
 
     def __init__(self, place: Place, aten: bool = False) -> None:
@@ -83,16 +90,24 @@ class GpuBackend(Backend):
                 raise UnavailableError(f"this machine has {count} GPUs")
             self._device = cupy.cuda.Device(place.ordinal)
             self._device.use()
+            self._capability = int(self._device.compute_capability)
+            compiler.architecture(self._capability)  # says why a card is too old
             # A device can be counted while NVRTC or cuBLAS fails to load, so try one kernel of each.
             probe = cupy.ones((2, 2), dtype=np.float32)
             cupy.matmul(probe + probe, probe).get()
             self.xp = array_namespace()
             self.special = importlib.import_module("cupyx.scipy.special")
             self._stream = cupy.cuda.Stream(non_blocking=True)
+            self.checks = CudaChecks(cupy, self._device)
         except Exception as error:
             raise UnavailableError(f"cannot use {place}: {_one_line(error)}") from None
         self._copier = ThreadPoolExecutor(1, f"copy-{place}", self._device.use)
         self._loops = DeviceLoops(cupy.empty)
+        self._in_flight = InFlight()
+        # It is loaded at once, since its allocator has to serve every array and only a kernel shows that it works.
+        self._aten = Aten(bridge.CudaBridge(cupy, place.ordinal), aten)
+        self._aten.problem = self._aten.problem or bridge.mismatch(cupy.cuda.runtime.runtimeGetVersion())
+        self._aten.load()
 
     def describe(self) -> str:
         name = cupy.cuda.runtime.getDeviceProperties(self._device.id)["name"]
@@ -102,10 +117,13 @@ class GpuBackend(Backend):
         return int(self._device.mem_info[0] * 0.9)
 
     def sources(self) -> tuple[list[str], str | None]:
-        return ["loops", "reference"], "this place cannot lend its arrays to it"
+        return ["loops", "reference"] if self._aten.problem else ["loops", "aten", "reference"], self._aten.problem
 
     def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
-        return generated(self, self._loops, call, inputs, outputs) or lowering.lower(self, call, inputs, outputs)
+        found = generated(self, self._loops, call, inputs, outputs)
+        if found is None and (outputs[0].dtype != dtypes.bfloat16 or self._capability >= _FIRST_WITH_BFLOAT16):
+            found = self._aten.kernel(call, inputs, outputs) or product_kernel(cupy, call, inputs, outputs)
+        return found or lowering.lower(self, call, inputs, outputs)
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         use = self._device.use
@@ -156,33 +174,29 @@ class GpuBackend(Backend):
         self._device.use()
         return cupy.empty(spec.shape, dtype=spec.dtype), self.mark()
 
-    def _staging(self, nbytes: int) -> list[Any]:
-        return [cupyx.empty_pinned((min(nbytes, STAGING_BYTES),), dtype=np.uint8) for _ in range(2)]
-
     def _upload(self, out: Array, free: Any, fill: wire.Fill) -> Array:
         if not out.size:
             return out
         self._device.use()
         target = out.reshape(-1).view(np.uint8)
-        staging, drained = self._staging(out.nbytes), [None, None]
         self._stream.wait_event(free)
         try:
-            for half, start in zip(itertools.cycle((0, 1)), range(0, out.nbytes, STAGING_BYTES)):
-                if (event := drained[half]) is not None:
-                    event.synchronize()
-                host = staging[half][: out.nbytes - start]
+            for start in range(0, out.nbytes, STAGING_BYTES):
+                self._in_flight.make_room(STAGING_BYTES)
+                host = cupyx.empty_pinned((min(out.nbytes - start, STAGING_BYTES),), dtype=np.uint8)
                 fill(host.data)
                 self._device.use()
                 target[start : start + len(host)].set(host, stream=self._stream)
-                drained[half] = self._stream.record()
-        finally:
-            self._stream.record().synchronize()
+                self._in_flight.hold(host, self._stream.record())
+        finally:  # even if it broke off, since the block then goes back to the pool
+            self._device.use()
+            cupy.cuda.Stream.null.wait_event(self._stream.record())
         return out
 
     def _download(self, data: Array, written: Any) -> Iterator[memoryview]:
         if not data.size:
             return
-        staging = self._staging(data.nbytes)
+        staging = [cupyx.empty_pinned((min(data.nbytes, STAGING_BYTES),), dtype=np.uint8) for _ in range(2)]
         arriving: list[tuple[Any, Any, Array]] = []
         try:
             for half, slab in zip(itertools.cycle((0, 1)), wire.slabs(data, STAGING_BYTES)):
@@ -214,20 +228,10 @@ class GpuBackend(Backend):
         return isinstance(second, cupy.ndarray) and first.data.mem is second.data.mem
 
     def add_at(self, target: Array, key: tuple[Any, ...], value: Any) -> None:
-        if target.dtype in _ATOMIC_DTYPES:
-            cupy.add.at(target, key, value)
-        elif dtypes.KIND[target.dtype] == "c":
-            for part in cupy.real, cupy.imag:
-                total = cupy.ascontiguousarray(part(target))
-                cupy.add.at(total, key, part(value))
-                part(target)[...] = total
-        else:
-            total = target.astype(np.float32 if target.dtype in dtypes.HALVES else np.int64)
-            cupy.add.at(total, key, value.astype(total.dtype))
-            target[...] = total.astype(target.dtype)
+        scatter.add_at(cupy, target, key, value)
 
-    def solver_errors(self) -> contextlib.AbstractContextManager[Any]:
-        return cupyx.errstate(linalg="raise")  # type: ignore[no-any-return]
+    def solver_statuses(self) -> contextlib.AbstractContextManager[list[Array]]:
+        return solver_statuses()
 
     def synchronize(self) -> None:
         self.mark().synchronize()
@@ -242,18 +246,27 @@ class GpuBackend(Backend):
 
     def trim(self) -> None:
         self._device.use()
+        self._in_flight.make_room(0)
+        if isinstance(allocator := cupy.cuda.get_allocator(), bridge.Allocator):
+            allocator.trim()
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def is_fatal(self, error: BaseException) -> bool:
-        return is_sticky(error)
+        if is_sticky(error):
+            return True
+        if self._aten.problem or not bridge.may_hide_a_fault(error):
+            return False
+        try:
+            self._device.use()
+            return cupy.cuda.runtime.streamQuery(0) in STICKY_STATUSES
+        except Exception as again:
+            return is_sticky(again)
 
     def close(self) -> None:
         self._copier.shutdown(wait=False, cancel_futures=True)
 
 
 def is_sticky(error: BaseException) -> bool:
-    return (
-        type(error).__name__ in ("CUDARuntimeError", "CUDADriverError")
-        and getattr(error, "status", 0) in STICKY_STATUSES
-    )
+    attribute = {"CUDARuntimeError": "status", "CUDADriverError": "status", "AcceleratorError": "error_code"}
+    return getattr(error, attribute.get(type(error).__name__, ""), 0) in STICKY_STATUSES

@@ -111,6 +111,5 @@ def _prune(folder: Path) -> None:
             os.unlink(path)
 
 
-@functools.cache
 def _cuda() -> Any:
     return importlib.import_module("cupy.cuda")

@@ -1,12 +1,25 @@
 """Kernels where CuPy's own function would differ from NumPy's. They are plain array code, so a CPU can test them."""
 
+import dataclasses
 from typing import Any
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.reference.table import KERNELS, Context, Definition, cast_bytes, kernel
+from tensorwire_server.backends.cuda import scatter
+from tensorwire_server.backends.reference import KERNELS
+from tensorwire_server.backends.reference.table import Context, Definition, cast_bytes, kernel
 from tensorwire_shared import dtypes
+from tensorwire_shared.ops.fft import transform_sizes
 
-GPU_KERNELS: dict[str, Definition] = {}
+GPU_KERNELS: dict[str, Definition] = {
+    "scatter_add": dataclasses.replace(KERNELS["scatter_add"], extra=scatter.workspace)
+}
+
+
+@kernel("divide", "atan2", "hypot", "copysign", "logaddexp", table=GPU_KERNELS, kinds="f")
+def _to_floats(k: Context, x1: Any, x2: Any) -> Array:
+    """CuPy holds a Python int in the other operand's dtype, which 2**63 does not fit, though the result is a float."""
+    x1, x2 = (k.dtype.type(x) if type(x) is int else x for x in (x1, x2))
+    return getattr(k.xp, k.name)(x1, x2)
 
 
 @kernel("floor_divide", "remainder", table=GPU_KERNELS, kinds="f", workspace=8, extra=cast_bytes)
@@ -56,3 +69,19 @@ def _isin(k: Context, x1: Array, x2: Array, *, invert: bool) -> Array:
 def _cumulative(k: Context, x: Array, **attrs: Any) -> Array:
     """CuPy's scan asks for a grid of no blocks when another axis is empty."""
     return KERNELS[k.name].fn(k, x, **attrs) if x.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
+
+
+@kernel("irfftn", table=GPU_KERNELS, workspace=4, extra=KERNELS["irfftn"].extra)
+def _real_from_spectrum(k: Context, x: Array, *, s: Any, axes: Any, norm: str) -> Array:
+    """NumPy ignores the imaginary parts of the first bin and of the one at half the rate. cuFFT may not."""
+    xp, (sizes, axes) = k.xp, transform_sizes(k.name, x.shape, s, axes)
+    if not x.size or not axes:
+        return x if not axes else xp.zeros(k.out.shape, dtype=k.dtype)
+    x = k.cast(x, dtypes.complex_of(k.dtype))
+    for size, axis in zip(sizes[:-1], axes[:-1]):
+        x = xp.fft.ifft(x, n=size, axis=axis, norm=norm)
+    size, bins = sizes[-1], xp.moveaxis(x, axes[-1], -1)[..., : sizes[-1] // 2 + 1].copy()
+    bins.imag[..., 0] = 0
+    if size % 2 == 0:
+        bins.imag[..., size // 2 :] = 0
+    return xp.moveaxis(xp.fft.irfft(bins, n=size, axis=-1, norm=norm), -1, axes[-1])

@@ -18,8 +18,13 @@ _UNSIGNED = {dtype.itemsize: dtype for dtype in (dtypes.uint8, dtypes.uint16, dt
 
 @kernel("pow", kinds="i")
 def _integer_pow(k: Context, x1: Any, x2: Any) -> Array:
-    if k.out.size and (x2 < 0 if k.inputs[1].weak else (x2 < 0).any()):
-        raise InvalidArgumentError("integers cannot be raised to negative integer powers")
+    def error() -> Exception:
+        return InvalidArgumentError("integers cannot be raised to negative integer powers")
+
+    if k.out.size and not k.inputs[1].weak:
+        k.backend.checks.refuse(k.name, x2 < 0, error)
+    elif k.out.size and x2 < 0:
+        raise error()
     return k.xp.pow(x1, x2)
 
 

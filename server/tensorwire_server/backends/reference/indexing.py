@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.checks import DeferredChecks
 from tensorwire_server.backends.reference.table import KERNELS, Context, always, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
@@ -17,17 +18,16 @@ from tensorwire_shared.specs import from_literal
 
 
 def checked(k: Context, positions: Any, axis: int, size: int, lowest: int | None = None) -> Any:
-    """`positions` as int64, once they are known to lie between `lowest` (by default -size) and `size`."""
-    if isinstance(positions, int):
-        extremes = [positions]
-    elif positions.size == 1:  # one read, which on a GPU is one wait
-        extremes = [int(positions.reshape(()))]
-    else:
-        extremes = [int(positions.min()), int(positions.max())] if positions.size else []
-    for position in extremes:
-        if not (-size if lowest is None else lowest) <= position < size:
-            raise out_of_range(position, axis, size)
-    return positions if isinstance(positions, int) else k.cast(positions, dtypes.int64)
+    """`positions` as int64, each between `lowest` (by default -size) and `size`, or else the op fails.
+
+    On a GPU it fails later. Meanwhile a position that is out of range is 0, so use the result and not the operand.
+    """
+    lowest = -size if lowest is None else lowest
+    if not isinstance(positions, int):
+        return k.backend.checks.confine(k.name, positions, lowest, size, lambda bad: out_of_range(bad, axis, size))
+    if not lowest <= positions < size:
+        raise out_of_range(positions, axis, size)
+    return positions
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,8 +41,13 @@ def _template(index: Index, ndim: int) -> tuple[tuple[Any, ...], tuple[tuple[int
 
 
 def _cast_indices(first: int) -> Any:
-    """Workspace for the index operands, from the `first` on, as int64."""
-    return lambda k, attrs: sum(8 * s.size for s in k.inputs[first:] if s.dtype != dtypes.int64)
+    """Workspace for the index operands, from the `first` on, as int64. A deferred check copies even those."""
+
+    def workspace(k: Context, attrs: dict[str, Any]) -> int:
+        copies = isinstance(k.backend.checks, DeferredChecks)
+        return sum(8 * s.size for s in k.inputs[first:] if s.dtype != dtypes.int64 or (copies and not s.weak))
+
+    return workspace
 
 
 def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Matrix kernels."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -14,6 +13,13 @@ from tensorwire_shared.ops.linalg import parse_einsum
 
 # NumPy's matrix functions keep the interpreter lock, however long they take, if the result is this small.
 FEW = 500
+_FAILURES = {  # in NumPy's words
+    "inv": "Singular matrix",
+    "solve": "Singular matrix",
+    "cholesky": "Matrix is not positive definite",
+    "svd": "SVD did not converge",
+    "qr": "Incorrect argument found while performing QR factorization",
+}
 
 
 @kernel("matmul", extra=cast_bytes)
@@ -33,8 +39,15 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     if not all(x.size for x in matrices):
         found = getattr(np.linalg, name)(*(np.zeros(x.shape, dtype) for x in matrices), **options)
         return tuple(map(k.xp.asarray, found)) if isinstance(found, tuple) else k.xp.asarray(found)
-    with contextlib.nullcontext() if "det" in name else k.backend.solver_errors():  # a determinant may be zero
-        return getattr(k.xp.linalg, name)(*(k.cast(x, dtype) for x in matrices), **options)
+    solve, matrices = getattr(k.xp.linalg, name), tuple(k.cast(x, dtype) for x in matrices)
+    if "det" in name:  # a determinant may be zero
+        return solve(*matrices, **options)
+    with k.backend.solver_statuses() as statuses:
+        found = solve(*matrices, **options)
+    if statuses:
+        message = _FAILURES.get(name, "Eigenvalues did not converge")
+        k.backend.checks.refuse(k.name, k.xp.concatenate(statuses), lambda: np.linalg.LinAlgError(message))
+    return found
 
 
 @kernel("inv", "det", "slogdet", "eigvalsh", "eigh", "eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)

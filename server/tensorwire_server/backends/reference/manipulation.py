@@ -60,8 +60,9 @@ def _tile(k: Context, x: Array, *, repetitions: tuple[int, ...]) -> Array:
 @kernel("repeat_positions", workspace=1)
 def _repeat_positions(k: Context, counts: Array, *, total: int) -> Array:
     counts = k.cast(counts, dtypes.int64)
-    if bool(((counts < 0) | (counts > total)).any()) or int(counts.sum()) != total:
-        raise InvalidArgumentError(f"the counts must not be negative, and must add up to {total}")
+    wrong = ((counts < 0) | (counts > total)).any() | (counts.sum() != total)
+    message = f"the counts must not be negative, and must add up to {total}"
+    k.backend.checks.refuse(k.name, wrong, lambda: InvalidArgumentError(message))
     return k.xp.searchsorted(counts.cumsum(), k.xp.arange(total), side="right")
 
 
