@@ -1,0 +1,20 @@
+import shutil
+
+import pytest
+
+from kernels import groups, host_compiler
+from tensorwire_server.backends.cpu.compiler import is_supported
+from tensorwire_server.backends.cuda import compiler
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def target(request, monkeypatch):
+    """Each printer in turn. The CUDA source is built for the CPU."""
+    if request.param == "cpu":
+        if not is_supported():
+            pytest.skip("this processor has no generated loops")
+        return groups.HOST
+    if not shutil.which("g++"):
+        pytest.skip("g++ is not installed")
+    monkeypatch.setattr(compiler, "kernel", host_compiler.kernel)
+    return groups.DEVICE

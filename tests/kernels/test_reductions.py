@@ -1,0 +1,139 @@
+"""Loops with reductions, over seeded shapes, axes and strides: right values, and the same bits fused or not."""
+
+import numpy as np
+import pytest
+
+from kernels.groups import DEVICE, HOST, assert_close, looped, one_by_one
+from tensorwire_server.backends.cpu.threads import TEAM
+from tensorwire_shared import dtypes
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+# Short and long rows, columns, middle axes, and reductions that are cut into segments.
+SHAPES = [
+    ((37, 3), (1,)),
+    ((5, 1, 2100), (2,)),
+    ((70_001,), (0,)),
+    ((2, 140_003), (1,)),
+    ((9001, 3, 5), (0, 1, 2)),
+    ((6, 5, 7, 7), (0, 2, 3)),
+    ((300, 2, 500), (0, 2)),
+    ((19, 45), (0,)),
+    ((50_000, 3), (0,)),
+    ((40, 4200), (0,)),
+    ((3, 11, 4, 5), (1,)),
+    ((4, 3, 5, 2, 6), (0, 3)),
+]
+IDS = [f"{shape}-{axes}".replace(" ", "") for shape, axes in SHAPES]
+
+
+def scattered(x, rng):
+    """The same elements, with the axes in another order in memory, some reversed and some with gaps."""
+    order, steps = rng.permutation(x.ndim), rng.choice([1, 1, -1, 2], x.ndim)
+    room = np.full([2 * x.shape[axis] for axis in order], np.nan).astype(x.dtype).transpose(np.argsort(order))
+    view = room[tuple(slice(None, None, step) for step in steps)][tuple(map(slice, x.shape))]
+    view[...] = x
+    return view
+
+
+def bits(arrays):
+    return [(x.dtype, x.shape, x.tobytes()) for x in arrays]
+
+
+@pytest.mark.parametrize(("shape", "axes"), SHAPES, ids=IDS)
+def test_a_norm_in_plain_arithmetic(target, shape, axes):
+    rng, over = np.random.default_rng(0), {"axis": axes, "keepdims": True}
+    x, scale = rng.normal(3, 1, shape).astype("float32"), rng.uniform(1, 2, shape[-1:]).astype("float32")
+    steps = [("multiply", (0, 1)), ("max", (3,), over), ("subtract", (3, 4)), ("exp", (5,)), ("mean", (6,), over)]
+    steps += [("add", (7, 2)), ("sqrt", (8,)), ("divide", (6, 9))]
+    inputs = [x, scale, 0.5]
+    found = looped(target, inputs, steps)
+    for step, one, other in zip(steps, found, one_by_one([x, scale, 0.5], steps), strict=True):
+        assert_close(one, other, 8 if step[0] in ("multiply", "max", "subtract", "exp") else 2000, label=str(step))
+    assert bits(found) == bits(one_by_one(inputs, steps, target))
+    assert bits(found[-2:]) == bits(looped(target, [scattered(x, rng), scale, 0.5], steps, (9, 10)))
+    overwritten = x.copy()
+    looped(target, [overwritten, scale, 0.5], steps, (7, 10), [None, overwritten])
+    assert bits([overwritten]) == bits(found[-1:])
+
+
+@pytest.mark.parametrize(("shape", "axes"), SHAPES, ids=IDS)
+def test_a_sum_of_what_is_also_stored(target, shape, axes):
+    rng = np.random.default_rng(1)
+    x, y = rng.integers(-9, 9, shape).astype("float64"), rng.integers(-9, 9, (*shape[:-1], 1)).astype("int16")
+    steps = [("multiply", (0, 1)), ("sum", (2,), {"axis": axes}), ("negative", (3,))]
+    expected = one_by_one([x, y], steps)
+    found = looped(target, [x, scattered(y, rng)], steps, (2, 4), [x, None])
+    for one, other in zip(found, expected[::2], strict=True):
+        np.testing.assert_array_equal(one, other, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_reduction(target, dtype, axis):
+    rng, dtype = np.random.default_rng(2), dtypes.as_dtype(dtype)
+    x = rng.integers(0 if dtype.kind in "bu" else -2, 3, (21, 35)).astype(dtype)
+    if dtypes.KIND[dtype] == "f":
+        x[3, 4], x[3, 30], x[5, 6], x[7, 8], x[9] = np.nan, np.nan, np.inf, -np.inf, -np.inf
+    names = ["sum", "prod", "max", "min", "any", "all", "count_nonzero", "mean", "var", "std"]
+    steps = [(name, (0,), {"axis": (axis,)}) for name in names]
+    steps += [("sum", (0,), {"axis": (axis,), "dtype": "float16"})] if dtype.itemsize < 8 else []
+    steps += [("vector_norm", (0,), {"axis": (axis,), "ord": order}) for order in (0, 1, 2, 3, np.inf, -np.inf)]
+    steps += [(name, (0,), {"axis": axis}) for name in ("argmax", "argmin", "softmax", "log_softmax")]
+    for step, found, expected in zip(steps, looped(target, [x], steps), one_by_one([x], steps), strict=True):
+        assert_close(found, expected, 16, scale=1, label=str(step))
+
+
+def test_the_first_extreme_wins_across_segments(target):
+    x = np.zeros((700, 300), "float32")
+    x[[400, 650], [7, 2]] = 1
+    for array, position in (x, 400 * 300 + 7), (x.T, 2 * 700 + 650):
+        assert looped(target, [array], [("argmax", (0,))])[0] == position
+
+
+@pytest.mark.parametrize("axes", [(1,), (0, 2), (2,)])
+def test_the_whole_norm_ops(target, axes):
+    rng, attrs = np.random.default_rng(3), {"axis": axes, "centred": axes != (1,)}
+    x, g, weight = (rng.normal(size=shape).astype("float32") for shape in [(6, 5, 40), (6, 5, 40), (5, 1)])
+    steps = [("normalize", (0, 2, 3), attrs), ("normalize_gradient", (1, 0, 5, 6), attrs)]
+    inputs = [x, g, weight, 0.5]
+    for found, expected in zip(looped(target, inputs, steps), one_by_one(inputs, steps), strict=True):
+        assert_close(found, expected, 32, scale=4)
+
+
+@pytest.mark.parametrize("dtype", sorted(dtypes.HALVES, key=str), ids=str)
+def test_a_vector_times_a_16_bit_matrix(target, dtype):
+    rng = np.random.default_rng(4)
+    inputs = [rng.integers(-3, 4, shape).astype(dtype) for shape in [(50,), (1, 50), (50, 70), (70, 50), (70,), (50, 1)]]
+    for step in [("matmul", slots) for slots in [(0, 2), (1, 2), (3, 0), (3, 5), (0, 0)]] + [("linear", (1, 3, 4))]:
+        assert_close(looped(target, inputs, [step])[0], one_by_one(inputs, [step])[0], scale=1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_strides(target, seed):
+    rng = np.random.default_rng(seed)
+    shape = tuple(rng.choice([1, 2, 3, 7, 18, 70], rng.integers(1, 5)).tolist())
+    shapes = shape, [rng.choice([1, size]) for size in shape[rng.integers(len(shape)) :]]
+    x, y = (scattered(rng.normal(size=each).astype(dtype), rng) for each, dtype in zip(shapes, ["float16", "float64"]))
+    steps = [("add", (0, 1)), ("dropout", (4, 2, 3), {"p": 0.5}), ("less", (5, 1))]
+    assert bits(looped(target, [x, y, 1, 2], steps)) == bits(one_by_one([x, y, 1, 2], steps))
+
+
+@pytest.mark.parametrize("shape", [(1 << 24,), (1 << 22, 2)])
+def test_a_long_sum_keeps_its_digits(shape):
+    x = np.full(shape, 0.1, "float32")
+    (found,) = looped(HOST, [x], [("sum", (0,), {"axis": (0,)})])
+    np.testing.assert_allclose(found, float(x.flat[0]) * shape[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((1 << 21,), (0,)), ((1 << 15, 64), (0,)), ((64, 1 << 15), (1,))])
+def test_the_number_of_threads_changes_no_bit(shape, axes, monkeypatch):
+    x, found = np.random.default_rng(5).normal(size=shape).astype("float32"), []
+    for size in 1, TEAM.size:
+        monkeypatch.setattr(TEAM, "size", size)
+        found.append(bits(looped(HOST, [x], [("tanh", (0,)), ("var", (1,), {"axis": axes})])))
+    assert found[0] == found[1]
+
+
+def test_a_reduction_with_few_results_fills_a_card():
+    for sizes, reduced in ((1 << 24,), (0,)), ((1 << 24, 3), (0,)), ((4096, 4095), (0, 1)):
+        assert DEVICE.strategy(sizes, reduced).segments >= 512
