@@ -1,7 +1,6 @@
-import shutil
-
 import pytest
 
+import outside
 from kernels import groups, host_compiler
 from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cuda import compiler
@@ -14,7 +13,6 @@ def target(request, monkeypatch):
         if not is_supported():
             pytest.skip("this processor has no generated loops")
         return groups.HOST
-    if not shutil.which("g++"):
-        pytest.skip("g++ is not installed")
+    outside.program("g++")
     monkeypatch.setattr(compiler, "kernel", host_compiler.kernel)
     return groups.DEVICE

@@ -68,7 +68,9 @@ def test_the_error_is_as_stated(name, dtype):
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     step = np.spacing(np.minimum(np.abs(rounded[finite]), np.nextafter(np.finfo(dtype).max, 0, dtype=dtype)))
     errors = np.abs(found[finite] - expected[finite]) / step
-    assert errors.max() <= STATED[name, dtype], f"{errors.max():.2f} at {[x[finite][errors.argmax()] for x in operands]}"
+    assert errors.max() <= STATED[name, dtype], (
+        f"{errors.max():.2f} at {[x[finite][errors.argmax()] for x in operands]}"
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -70,7 +70,9 @@ def test_each_op_on_tensors(target, dtype):
         assert {name for name in NAMES if not name.startswith("bitwise")} - checked == {"astype"}
 
 
-@pytest.mark.parametrize("dtype", [dtypes.uint8, dtypes.int64, dtypes.float16, dtypes.bfloat16, dtypes.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [dtypes.uint8, dtypes.int64, dtypes.float16, dtypes.bfloat16, dtypes.float32], ids=str
+)
 def test_each_op_with_a_python_number(target, dtype):
     binary = [name for name in NAMES if OPS[name].max_inputs == 2]
     steps = [(name, slots) for name in binary for slots in [(0, 1), (2, 0)]]

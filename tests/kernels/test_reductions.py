@@ -103,7 +103,9 @@ def test_the_whole_norm_ops(target, axes):
 @pytest.mark.parametrize("dtype", sorted(dtypes.HALVES, key=str), ids=str)
 def test_a_vector_times_a_16_bit_matrix(target, dtype):
     rng = np.random.default_rng(4)
-    inputs = [rng.integers(-3, 4, shape).astype(dtype) for shape in [(50,), (1, 50), (50, 70), (70, 50), (70,), (50, 1)]]
+    inputs = [
+        rng.integers(-3, 4, shape).astype(dtype) for shape in [(50,), (1, 50), (50, 70), (70, 50), (70,), (50, 1)]
+    ]
     for step in [("matmul", slots) for slots in [(0, 2), (1, 2), (3, 0), (3, 5), (0, 0)]] + [("linear", (1, 3, 4))]:
         assert_close(looped(target, inputs, [step])[0], one_by_one(inputs, [step])[0], scale=1)
 
