@@ -284,6 +284,7 @@ for centred in False, True:
     inputs = real(2, 3, 2), real(2, 3, 2), real(1, 3, 1), real(1, 3, 1, low=0.5)
     add("normalize_gradient", lambda *xs, attrs=attrs: tuple(dispatch("normalize_gradient", xs, attrs)), *inputs)
 both("embedding", partial(nn.embedding, [[0, 2], [2, 2]]), (4, 3))
+reals("embedding_backward", partial(apply, "embedding_backward", np.array([[0, 2], [2, 2]]), rows=4), (2, 2, 3))
 for reduction in "mean", "sum", "none":
     reals("cross_entropy", partial(nn.cross_entropy, labels=[[0, -100], [2, 2]], reduction=reduction), (2, 2, 3))
 reals("cross_entropy", partial(nn.cross_entropy, labels=1), (3,))

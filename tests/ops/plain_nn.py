@@ -86,3 +86,10 @@ def max_pool2d_backward(g, x, indices, *, layout, **geometry):
     for at in np.ndindex(g.shape):
         planes[*at[:2], *divmod(indices[at], planes.shape[3])] += g[at]
     return out
+
+
+def embedding_backward(ids, g, rows):
+    table = np.zeros((rows, *g.shape[ids.ndim :]), g.dtype)
+    for at in np.ndindex(ids.shape):
+        table[ids[at]] += g[at]
+    return table

@@ -164,9 +164,29 @@ def test_interpolate(mode, seed):
     options = d.pick({"size": sizes(d, rank, 1, 14)}, {"scale_factor": factor, "recompute_scale_factor": d.flag()})
     if "linear" in mode or mode == "bicubic":
         options |= {"align_corners": d.pick(None, False, True), "antialias": rank == 2 and d.flag()}
+        if nn.interpolate(x, mode=mode, **options).shape[-1] == 1:  # PyTorch then repeats the first row
+            options["antialias"] = False
     ours, theirs = (functools.partial(module.interpolate, mode=mode, **options) for module in (nn, functional))
     ours = channels_last(ours) if rank == 2 and d.flag() else ours
     compare(ours, as_linear_map(theirs, x.shape[2:]), [x], seed)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_to_one_column_is_that_to_one_row_transposed(mode):
+    x = normal(Draw(0), 2, 2, 5, 4)
+    expected = functional.interpolate(torch.tensor(x).mT, (1, 3), mode=mode, antialias=True).mT
+    np.testing.assert_allclose(nn.interpolate(x, (3, 1), mode=mode, antialias=True), expected)
+
+
+@pytest.mark.parametrize(("seed", "dtype"), [(0, "int64"), (1, "uint8"), (2, "int16"), (3, "uint64")])
+def test_a_large_embedding(seed, dtype):
+    d = Draw(seed)
+    ids = d.rng.integers(0, 90, (40, 100))
+    ours, theirs = (
+        functools.partial(nn.embedding, ids.astype(dtype)),
+        functools.partial(functional.embedding, torch.tensor(ids)),
+    )
+    compare(ours, theirs, [normal(d, 100, 70)], seed)
 
 
 def attention_call(d, rows, columns):

@@ -35,6 +35,8 @@ def embedding(ids: Operand, weight: Operand, sparse: bool = False) -> Tensor:
 
 
 def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Any:
+    if not sparse and y_like.shape[0] is not None and dtypes.KIND[g.dtype] == "f":
+        return apply("embedding_backward", x, g, rows=y_like.shape[0])
     if not sparse:
         return tw.scatter_add(filled("zeros", y_like), x, g)
     rows = tw.reshape(x.astype(dtypes.int64, copy=False), -1)
@@ -43,6 +45,7 @@ def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Any
 
 
 gradient("embedding", None, _embedding_gradient)
+gradient("embedding_backward", None, lambda g, x: apply("embedding", x, g))
 
 
 def dropout(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:

@@ -50,6 +50,19 @@ def _embedding(ids: Spec, weight: Spec, *, sparse: bool) -> Result:
 
 
 @op(
+    "embedding_backward",
+    "A table of `rows` rows of zeros, with the second input's rows added at the ids in the first.",
+    {"rows": Param(AttrKind.INT64)},
+)
+def _embedding_backward(ids: Spec, g: Spec, *, rows: int) -> Result:
+    check_kind(ids, "iu", "the ids")
+    check_kind(g, "f", "the gradient")
+    if not shapes_agree(g.shape[: ids.ndim], ids.shape):
+        raise InvalidArgumentError(f"the gradient's shape {g.shape} must start with that of the ids, {ids.shape}")
+    return (rows, *g.shape[ids.ndim :]), g.dtype
+
+
+@op(
     "cross_entropy",
     "The negative log-probability of each label, with the classes on the logits' last axis.",
     {"ignore_index": Param(AttrKind.INT64, -100), "reduction": Param(AttrKind.STRING, "mean", ("mean", "sum", "none"))},

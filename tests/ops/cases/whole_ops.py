@@ -1,9 +1,9 @@
-"""Convolution, resizing and attention as whole ops, and the ops that give their gradients and those of pooling."""
+"""Convolution, resizing and attention as whole ops, and the ops that give their gradients and those of others."""
 
 import numpy as np
 
 from ops import plain_nn, torch_nn
-from ops.cases.networks import pool_call
+from ops.cases.networks import embedding_call, pool_call
 from ops.cases.table import case
 from ops.drawing import Array
 
@@ -89,6 +89,12 @@ def attention_backward_call(d):
     return [d.array(out.shape), out, logsumexp, *inputs], {**attrs, "gradients": gradients}
 
 
+def embedding_backward_call(d):
+    (ids, weight), _ = embedding_call(d)
+    return [ids, d.array(ids.shape + weight.shape[1:])], {"rows": weight.shape[0]}
+
+
+case("embedding_backward", embedding_backward_call, module=plain_nn, kinds="f")
 case("convolution", convolution_call, module=torch_nn, kinds="fc", scale=8)
 case("convolution_backward", convolution_backward_call, module=torch_nn, kinds="fc", scale=8)
 case("avg_pool2d_backward", avg_pool_backward_call, module=torch_nn, kinds="f")

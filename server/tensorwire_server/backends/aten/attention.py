@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorwire_server.backends.aten import fused_attention
 from tensorwire_server.backends.aten.fused_attention import Operands
-from tensorwire_server.backends.aten.images import itemsize
-from tensorwire_server.backends.aten.table import Case, Context, Tensor, kernel
+from tensorwire_server.backends.aten.table import Case, Context, Tensor, itemsize, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.attention import mask_among
 from tensorwire_shared.specs import Shape, Spec

@@ -4,8 +4,8 @@ import math
 import platform
 from typing import Any
 
-from tensorwire_server.backends.aten.images import as_nchw, in_layout, is_modest, itemsize
-from tensorwire_server.backends.aten.table import Case, Context, Tensor, kernel
+from tensorwire_server.backends.aten.images import as_nchw, in_layout, is_modest
+from tensorwire_server.backends.aten.table import Case, Context, Tensor, itemsize, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.ops.images import channels_first, per_axis

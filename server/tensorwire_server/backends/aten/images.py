@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorwire_server.backends.aten.table import Case, Tensor
-from tensorwire_shared import dtypes
+from tensorwire_server.backends.aten.table import Tensor
 
 _MOST = 1 << 14  # oneDNN and cuDNN multiply sizes, strides and padding as 32-bit integers
 
@@ -19,12 +18,3 @@ def in_layout(images: Tensor, layout: str) -> Tensor:
 
 def is_modest(attrs: Mapping[str, Any]) -> bool:
     return all(n <= _MOST for name in ("kernel_size", "stride", "padding", "dilation") for n in attrs.get(name) or ())
-
-
-def itemsize(case: Case) -> int:
-    return (case.out.dtype if case.on_gpu else dtypes.working(case.out.dtype)).itemsize
-
-
-def copies(case: Case) -> int:
-    """Workspace for a kernel that may lay each operand out again, and make its result in another order."""
-    return sum(spec.size * max(itemsize(case), spec.dtype.itemsize) for spec in (*case.inputs, case.out))

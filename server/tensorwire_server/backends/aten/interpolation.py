@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from tensorwire_server.backends.aten.images import as_nchw, copies, in_layout, itemsize
-from tensorwire_server.backends.aten.table import Case, Context, Tensor, kernel
+from tensorwire_server.backends.aten.images import as_nchw, in_layout
+from tensorwire_server.backends.aten.table import Case, Context, Tensor, copies, itemsize, kernel
 from tensorwire_shared.ops.images import channels_first
 from tensorwire_shared.specs import Shape
 

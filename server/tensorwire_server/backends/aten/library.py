@@ -8,7 +8,7 @@ import threading
 import warnings
 from typing import Any, Protocol
 
-from tensorwire_server.backends.aten import attention, convolution, interpolation, pooling, products  # noqa: F401
+from tensorwire_server.backends.aten import attention, convolution, embedding, interpolation, pooling, products  # noqa: F401
 from tensorwire_server.backends.aten.table import KERNELS, Case, Context, Tensor
 from tensorwire_server.backends.base import Array, Kernel
 from tensorwire_shared import dtypes

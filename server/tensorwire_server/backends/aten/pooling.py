@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tensorwire_server.backends.aten.images import as_nchw, copies, in_layout, is_modest
-from tensorwire_server.backends.aten.table import Case, Context, Tensor, kernel
+from tensorwire_server.backends.aten.images import as_nchw, in_layout, is_modest
+from tensorwire_server.backends.aten.table import Case, Context, Tensor, copies, kernel
 from tensorwire_shared.ops.images import Sizes, per_axis
 from tensorwire_shared.ops.indexing import out_of_range
 

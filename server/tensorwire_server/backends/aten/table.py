@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from tensorwire_shared import dtypes
 from tensorwire_shared.specs import Spec
 
 Tensor: TypeAlias = Any  # a torch.Tensor
@@ -54,3 +55,13 @@ def kernel(*names: str, **options: Any) -> Callable[[_F], _F]:
         return fn
 
     return register
+
+
+def itemsize(case: Case) -> int:
+    """Of the dtype to compute in."""
+    return (case.out.dtype if case.on_gpu else dtypes.working(case.out.dtype)).itemsize
+
+
+def copies(case: Case) -> int:
+    """Workspace for a kernel that may lay each operand out again, and make its result in another order."""
+    return sum(spec.size * max(itemsize(case), spec.dtype.itemsize) for spec in (*case.inputs, case.out))

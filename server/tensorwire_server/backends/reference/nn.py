@@ -1,10 +1,17 @@
 """Kernels of neural networks."""
 
+import math
+from typing import Any
+
+import numpy as np
+
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.indexing import checked
 from tensorwire_server.backends.reference.linalg import matmul
 from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
+
+_AT_ONCE = 1 << 15  # elements whose positions stay in a cache
 
 
 @kernel("softmax", "log_softmax", workspace=1)
@@ -25,6 +32,25 @@ def softmax(k: Context, x: Array, *, axis: int) -> Array:
 def _embedding(k: Context, ids: Array, weight: Array, *, sparse: bool) -> Array:
     ids = checked(k, ids, 0, weight.shape[0], lowest=0)
     return weight.take(ids, axis=0) if k.out.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
+
+
+def _embedding_backward_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    ids, g = k.inputs
+    return int(16 * ids.size + g.nbytes + 16 * min(g.size, max(_AT_ONCE, math.prod(k.out.shape[1:]))))
+
+
+@kernel("embedding_backward", extra=_embedding_backward_bytes)
+def _embedding_backward(k: Context, ids: Array, g: Array, *, rows: int) -> Array:
+    ids, width = checked(k, ids, 0, rows, lowest=0).reshape(-1), math.prod(k.out.shape[1:])
+    table, g = k.xp.zeros((rows, width), dtype=k.dtype), g.reshape(ids.size, width)
+    if g.size and k.xp is np:  # its add.at is several times as fast on single elements as on rows
+        at_once, columns = max(1, _AT_ONCE // width), np.arange(width)
+        for start in range(0, len(ids), at_once):
+            positions = ids[start : start + at_once, None] * width + columns
+            np.add.at(table.reshape(-1), positions.reshape(-1), g[start : start + at_once].reshape(-1))
+    elif g.size:
+        k.backend.add_at(table, (ids,), g)
+    return table.reshape(k.out.shape)
 
 
 @kernel("cross_entropy", workspace=2)
