@@ -29,8 +29,9 @@ def _shapes(case: Case) -> tuple[Shape, Shape, Shape]:
 def _columns(case: Case) -> int:
     """Where neither library applies, ATen lays out every window of the whole batch."""
     x, y, weight = _shapes(case)
-    too_small_for_onednn = x[0] == 1 and math.prod(x) <= 20480
-    if case.on_gpu or (_HAS_ONEDNN and case.out.dtype != dtypes.float64 and not too_small_for_onednn):
+    # ATen's own rule for when oneDNN pays. Of a volume's sizes it counts only the first four.
+    pays = x[0] > 1 or math.prod(x[:4]) > 20480 or case.attrs["groups"] > 1 or min((1, *weight[2:])[-2:]) > 3
+    if case.on_gpu or (_HAS_ONEDNN and case.out.dtype != dtypes.float64 and pays):
         return 0
     positions = math.prod((x if case.attrs.get("transposed") else y)[2:])
     return int(x[0] * positions * math.prod(weight[1:]) * case.attrs["groups"] * itemsize(case))
@@ -48,7 +49,7 @@ def _workspace(case: Case) -> int:
     """Each operand may be made dense, and each operand and result is held again in the library's own layout."""
     x, y, weight = _shapes(case)
     blocked = sum(math.prod(shape) // shape[1] * -(-shape[1] // _BLOCK) * _BLOCK for shape in (x, y, weight))
-    passes = 2 if case.name == "convolution_backward" else 1
+    passes = 2 if case.name == "convolution_backward" or case.attrs.get("transposed") else 1
     return int((passes * blocked + sum(spec.size for spec in case.inputs)) * itemsize(case) + _columns(case))
 
 

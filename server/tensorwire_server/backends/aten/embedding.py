@@ -8,9 +8,9 @@ _WIDE = 64
 
 
 def _accepts(case: Case) -> bool:
-    """On a GPU the check of the ids would be a wait."""
+    """On a GPU the check of the ids would be a wait. NumPy clears a mostly untouched table faster."""
     ids, g = case.inputs
-    return not case.on_gpu and g.size >= max(_LARGE, _WIDE * ids.size)
+    return not case.on_gpu and g.size >= max(_LARGE, _WIDE * ids.size, case.out.size // 4)
 
 
 @kernel("embedding_backward", accepts=_accepts, workspace=lambda case: copies(case) + 8 * case.inputs[0].size)
