@@ -1,1 +1,8 @@
 """The Tensorwire server: the engine, its back ends, the HTTP API and the command line."""
+
+import os
+
+# OpenBLAS and ATen each keep threads that spin after their work, by default for milliseconds, on the cores that the
+# other then needs. This is about 0.1 ms, which still bridges the gap between two kernels. Each reads it as it loads.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")

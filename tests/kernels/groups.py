@@ -73,7 +73,7 @@ def one_by_one(inputs, steps, target=None):
 
 
 def assert_close(found, expected, steps=0, scale=0, label=""):
-    """Within so many of the dtype's relative steps, of the value or else of `scale`. With none, zeros keep their sign."""
+    """Within so many of the dtype's relative steps, of the value or else of `scale`. Without one, -0 is not 0."""
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape), label
     if dtypes.KIND[found.dtype] != "f":
         np.testing.assert_array_equal(found, expected, err_msg=label)

@@ -13,6 +13,8 @@ UNARY += [lambda x: tw.sqrt(abs(x)), lambda x: x * 0.3, lambda x: 2 - x, lambda 
 UNARY += [lambda x, name=name: x.astype(name) for name in ("float16", "bfloat16", "float32", "float64")]
 UNARY += [lambda x: x[::-1], lambda x: x[:1], lambda x: x.T.copy().T, lambda x: tw.mean(x, axis=-1, keepdims=True)]
 UNARY += [lambda x: (x > 0).astype("int8") * 3 + x, lambda x: x + tw.random.normal(x.shape, dtype="float32")]
+UNARY += [lambda x: x.max(-1)[:, None], lambda x: tw.sum(x, 0, keepdims=True), lambda x: tw.std(x, keepdims=True)]
+UNARY += [tw.nn.softmax, tw.nn.layer_norm, tw.nn.dropout, lambda x: tw.log(abs(x) + 1), lambda x: x.argmax(0)[None] / 9]
 BINARY = [tw.add, tw.subtract, tw.multiply, tw.maximum]
 BINARY += [lambda x, y: x / (1 + y * y), lambda x, y: tw.where(x > y, x, y)]
 

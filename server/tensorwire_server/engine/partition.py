@@ -102,7 +102,7 @@ class Partition(Generic[Name]):
         own, group = kernel.space, _Open[Name](plan.backend, kernel.space, [], {}, {})
         group.reductions = int(own is not None and bool(own.reduced))
         left_out = [maker for maker in makers if not self._absorb(group, maker, node)]
-        if plan.quick and not group.members:  # alone, it is over before it could be put off
+        if plan.only_follows and not group.members:
             return None
         for maker in left_out:
             if maker in self.open:
@@ -148,6 +148,8 @@ def _fits(whole: Space, group: _Open[Name], maker: _Open[Name], node: Node[Name]
     if maker.space.sizes != whole.sizes or whole.place(maker.space) is None or whole.place(own) is None:
         return False
     if group.members and group.space.sizes != whole.sizes:
+        return False
+    if own.sizes == whole.sizes and kernel.view is not None:  # stored, it would be a copy of the whole
         return False
     if own.sizes != whole.sizes and not kernel.cheap and math.prod(whole.sizes) < _SHORT_ROW * math.prod(own.sizes):
         return False

@@ -58,7 +58,7 @@ class Pending:
     def take(self, op: Op, plan: Plan, operands: Sequence[Cell]) -> bool:
         """True if the op will run later. If not, every result that it needs is under its id by now."""
         if self._partition is None:
-            if not plan.fusable or plan.quick:
+            if not plan.fusable or plan.only_follows:
                 return False
             self._partition = Partition(self._run, self._is_dead)
         if not all(id in op.operands for id in op.replaces):

@@ -34,6 +34,11 @@ class Plan:
     fusable: bool = False
     control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
 
+    @property
+    def only_follows(self) -> bool:
+        """Alone it is over before it could be put off, so it joins a group but starts none."""
+        return self.quick or self.view is not None
+
 
 class Planner:
     def __init__(self, backends: Mapping[Place, Backend], gpu_problem: str | None, optimise: bool) -> None:

@@ -15,7 +15,7 @@ from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cpu.direct import direct
 from tensorwire_server.backends.cpu.loops import HostLoops
-from tensorwire_server.backends.loops.kernels import fused, generated
+from tensorwire_server.backends.loops.kernels import able_to_follow, fused, generated
 from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.calls import Call
@@ -71,9 +71,7 @@ class CpuBackend(Backend):
             return library
         kernel = lowering.lower(self, call, inputs, outputs)
         kernel.fn = direct(self, kernel) or kernel.fn
-        if loop is not None and loop.cheap:  # too small to start a loop, but it can be part of one
-            kernel.space, kernel.recipe, kernel.cheap = loop.space, loop.recipe, True
-        return kernel
+        return able_to_follow(kernel, loop)
 
     def fuse(self, group: Group) -> Fused:
         return fused(self._loops, group)

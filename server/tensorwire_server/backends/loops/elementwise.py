@@ -7,13 +7,15 @@ from typing import Any
 
 from tensorwire_server.backends.base import Space
 from tensorwire_server.backends.loops.graph import FUNCTIONS, Expr, Term, where
-from tensorwire_server.backends.loops.recipes import Case, Context, Number, elementwise_space, recipe
+from tensorwire_server.backends.loops.recipes import Case, Context, Number, Recipe, elementwise_space, recipe, space_of
 from tensorwire_shared import dtypes
+from tensorwire_shared.attributes import ELLIPSIS
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.ops.elementwise import COMPARISONS, UFUNCS, loop_dtypes, whole_step
 from tensorwire_shared.scalar import Scalar
 
 Operand = Expr | Number
+VIEWS: dict[str, Recipe] = {}  # alone, these stay views
 _SIGNED = {dtypes.float32: dtypes.int32, dtypes.float64: dtypes.int64}
 
 
@@ -236,6 +238,19 @@ def _astype(k: Context, x: Expr, *, dtype: DType) -> Expr:
 
 @recipe("assign", exact=lambda case: True)
 def _assign(k: Context, x: Expr) -> Expr:
+    return x
+
+
+def _same_elements(case: Case) -> Space | None:
+    """A view that only adds or drops axes of size 1, which a loop does not have."""
+    x, out = case.inputs[0], case.out
+    keeps_order = all(entry in (None, ELLIPSIS, (None, None, None)) for entry in case.attrs.get("index", ()))
+    is_same = keeps_order and [n for n in x.shape if n != 1] == [n for n in out.shape if n != 1]
+    return space_of(out.shape, (), [out.shape], [out.shape]) if is_same else None
+
+
+@recipe("reshape", "getitem", space=_same_elements, exact=lambda case: True, table=VIEWS)
+def _view(k: Context, x: Expr, **attrs: Any) -> Expr:
     return x
 
 

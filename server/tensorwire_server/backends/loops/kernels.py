@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorwire_server.backends.base import Array, Axes, Backend, Fused, Group, Kernel
 from tensorwire_server.backends.loops.assembly import Loop, assemble, special_numbers
+from tensorwire_server.backends.loops.elementwise import VIEWS
 from tensorwire_server.backends.loops.graph import Argument
 from tensorwire_server.backends.loops.networks import ROW_LOSSES
 from tensorwire_server.backends.loops.recipes import RECIPES, Case, Recipe, find
@@ -130,3 +131,13 @@ def generated(
     """The op as a generated loop, if it can be one."""
     case = Case(call, inputs, outputs)
     return cross_entropy_kernel(backend, target, case) if call.name == "cross_entropy" else loop_kernel(target, case)
+
+
+def able_to_follow(kernel: Kernel, loop: Kernel | None = None) -> Kernel:
+    """Let a reference kernel be part of a loop that other ops start, where it would give the same bits there."""
+    found = find(Case(kernel.call, kernel.inputs, kernel.outputs), VIEWS)
+    if found is not None:
+        kernel.recipe, kernel.space, kernel.cheap = *found, True
+    elif loop is not None and loop.cheap:
+        kernel.recipe, kernel.space, kernel.cheap = loop.recipe, loop.space, True
+    return kernel
