@@ -15,9 +15,10 @@ from tensorwire_server.backends.reference import KERNELS, Context
 from tensorwire_server.backends.reference.indexing import key_of
 from tensorwire_server.backends.reference.linalg import FEW
 from tensorwire_shared import dtypes
+from tensorwire_shared.ops.elementwise import whole_step
 
 # Given operands of the result's dtype, these give a new array of exactly its spec, so nothing needs checking after.
-_EXACT = frozenset(("layer_norm", "gelu", "relu", "sigmoid", "silu", "softmax", "log_softmax", "attention_weights"))
+_EXACT = frozenset(("gelu", "relu", "sigmoid", "silu", "softmax", "log_softmax", "attention_weights"))
 
 
 def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
@@ -26,6 +27,11 @@ def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
     if name == "matmul":
         alike = inputs[0].dtype == inputs[1].dtype and out.dtype not in dtypes.HALVES
         return np.matmul if alike and out.size > FEW and not inputs[0].ndim > inputs[1].ndim == 2 else None
+    if name == "astype" and {inputs[0].dtype, out.dtype} <= {dtypes.float32, dtypes.float64}:
+        return operator.methodcaller("astype", out.dtype)
+    if name == "increment" and out.kind in "iu" and not kernel.call.variables:
+        step = whole_step(attrs["value"].item(), out.dtype)
+        return lambda x: np.add(x, step, out=...)
     context = Context(backend, name, inputs, out, out.dtype)
     if name in _EXACT and out.ndim and out.size and inputs[0].dtype == out.dtype in (dtypes.float32, dtypes.float64):
         alike = all(spec.weak or spec.dtype in (out.dtype, dtypes.bool_) for spec in inputs)

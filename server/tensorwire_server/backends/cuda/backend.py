@@ -26,7 +26,7 @@ from tensorwire_server.backends.cuda.overrides import GPU_KERNELS
 from tensorwire_server.backends.cuda.products import product_kernel
 from tensorwire_server.backends.cuda.selection import SELECTION_KERNELS
 from tensorwire_server.backends.cuda.staging import InFlight
-from tensorwire_server.backends.loops.kernels import fused, generated
+from tensorwire_server.backends.loops.kernels import able_to_follow, fused, generated
 from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.calls import Call
@@ -123,7 +123,7 @@ class GpuBackend(Backend):
         found = generated(self, self._loops, call, inputs, outputs)
         if found is None and (outputs[0].dtype != dtypes.bfloat16 or self._capability >= _FIRST_WITH_BFLOAT16):
             found = self._aten.kernel(call, inputs, outputs) or product_kernel(cupy, call, inputs, outputs)
-        return found or lowering.lower(self, call, inputs, outputs)
+        return found or able_to_follow(lowering.lower(self, call, inputs, outputs))
 
     def launch(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         use = self._device.use

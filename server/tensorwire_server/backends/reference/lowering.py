@@ -1,5 +1,6 @@
 """From a call to a kernel. What makes back ends agree on dtypes, rounding and ownership is done here, once."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,8 +45,9 @@ def lower(backend: Backend, call: Call, inputs: tuple[Spec, ...], outputs: tuple
     out = outputs[0]
     definition = definition_for(backend, call.name, out)
     widened = _widened(call, inputs + outputs)
-    if definition is _DEFAULT and call.name in UFUNCS and backend.xp is np and out.ndim and not widened:
-        return Kernel(call, inputs, outputs, UFUNCS[call.name])
+    if definition is _DEFAULT and call.name in UFUNCS and backend.xp is np and not out.weak and not widened:
+        ufunc = UFUNCS[call.name]
+        return Kernel(call, inputs, outputs, ufunc if out.ndim else functools.partial(ufunc, out=...))  # not a scalar
 
     context = Context(backend, call.name, inputs, out, dtypes.working(out.dtype) if widened else out.dtype)
     run = _bound(definition.fn, context, call, widened)
