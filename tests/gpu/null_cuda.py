@@ -46,10 +46,6 @@ class Runtime:
         self.blocks[address] = block
         return address
 
-    def malloc(self, nbytes):
-        log("allocate", nbytes)
-        return self.hostAlloc(nbytes)
-
     def free(self, address):
         self.blocks.pop(address, None)
 
@@ -116,6 +112,7 @@ class Runtime:
     def _zero(self, *_):
         return 0
 
+    malloc = hostAlloc
     freeHost, memcpy, memset, deviceSynchronize = free, memcpyAsync, memsetAsync, streamSynchronize
     eventCreate = eventCreateWithFlags = streamCreate = streamCreateWithFlags = streamCreateWithPriority = _new_handle
     runtimeGetVersion = driverGetVersion = _version
@@ -164,7 +161,13 @@ class Library(types.ModuleType):
             return lambda *_: (64, 64) if name.startswith("x") else 64
         if name.startswith(("create", "destroy", "set", "get")):
             return lambda *_: 130000
-        return lambda *arguments: log("library", name, *arguments)
+
+        def call(*arguments):
+            log("library", name, *arguments)
+            if name.endswith("getrsBatched"):  # the one status that is on the host
+                ctypes.c_int.from_address(arguments[-2]).value = 0
+
+        return call
 
 
 _callbacks = []  # C code holds their addresses
@@ -241,6 +244,7 @@ def install():
         setattr(sys.modules["cupy_backends.cuda.libs"], name, library)
     spec.loader.exec_module(cupy)
     replace_device_code(cupy)
+    cupy.cuda.set_allocator(lambda nbytes: log("allocate", nbytes) or cupy.get_default_memory_pool().malloc(nbytes))
     return runtime, driver
 
 

@@ -11,6 +11,7 @@ Ctrl-C can arrive after any call. State that must change together is therefore c
 import contextlib
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ from tensorwire_shared.specs import Spec
 _MAX_UNACKNOWLEDGED_BYTES = 32 * MIB
 _MAX_INSTRUCTIONS = 1 << 16
 _MAX_REMEMBERED_FAILURES = 4096
+_MAX_REMEMBERED_SITES = 1 << 14  # many times the kernels that a GPU's driver queues
 _GIVE_WAY_SECONDS = 0.25
 
 # Reads the data that follows a reply's header, given its results. It is called afresh after each reconnection.
@@ -66,6 +68,7 @@ class Channel:
         self.ids = itertools.count(1)
         self.failures: list[tuple[Any, int]] = []  # not yet raised: a failure, and how many came with it
         self.failed_at: dict[int, str] = {}
+        self._answered_sites: deque[Site] = deque(maxlen=_MAX_REMEMBERED_SITES)
         self.dead: TensorwireError | None = None
         self.patience = lease  # seconds for which to keep reconnecting
         self.silence = min(max(lease / 4, 1.0), SILENCE_SECONDS)  # seconds without a byte that put a link in doubt
@@ -312,15 +315,16 @@ class Channel:
         failures = [self._locate(*failed)] if failed else ()
         nbytes = len(batch.frame)
         batch.results = results
+        self._answered_sites += batch.sites
         self.failures += failures
         self._answered = number
         self._held_bytes -= nbytes
         del self._batches[number]
 
     def _locate(self, failure: Any, other_origins: Sequence[int]) -> tuple[Any, int]:
-        """Remember the line that issued each failed op, while its batch is still at hand."""
+        """Remember the line that issued each failed op. A GPU may report one of a batch that has been answered."""
         origins = {failure[0], *other_origins}
-        for sites in [*(batch.sites for batch in self._batches.values()), self.sites[:]]:
+        for sites in [self._answered_sites, *(batch.sites for batch in self._batches.values()), self.sites[:]]:
             self.failed_at.update((site[0], describe_site(site)) for site in sites if site[0] in origins)
         while len(self.failed_at) > _MAX_REMEMBERED_FAILURES:
             del self.failed_at[next(iter(self.failed_at))]

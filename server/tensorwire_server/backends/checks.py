@@ -4,8 +4,9 @@ Where reading a value costs nothing, a check raises at once. On a device it woul
 kernel had run. There a check makes the access safe and sets a flag instead, and the engine reads the flag later.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
@@ -16,6 +17,16 @@ Blame: TypeAlias = Callable[[int], Exception]  # the error for an offending valu
 
 # Where the running instruction collects its flags. With nobody collecting, a check waits and raises.
 collected: ContextVar["list[Flag] | None"] = ContextVar("collected", default=None)
+
+
+@contextlib.contextmanager
+def unheeded() -> Iterator[None]:
+    """A context whose deferred checks only make accesses safe, because others like them give the verdict."""
+    token = collected.set([])
+    try:
+        yield
+    finally:
+        collected.reset(token)
 
 
 class Checks:

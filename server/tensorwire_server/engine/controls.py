@@ -34,6 +34,8 @@ def run(interpreter: "Interpreter", instruction: Any) -> None:
         if is_query:
             outcome.last_ticket = id
             interpreter.executor.check_cancelled()
+            if interpreter.doubts.open and name != "describe":  # which ends an upload
+                interpreter.doubts.settle()
             outcome.results.append((None, handler(interpreter, *instruction[1:])))
         else:
             interpreter.check_room()
@@ -72,6 +74,8 @@ def _get(interpreter: "Interpreter", ticket: int, id: Any) -> Any:
 
 
 def _describe(interpreter: "Interpreter", ticket: int, id: Any) -> Any:
+    if interpreter.doubts.among([interpreter.tensor(id)]):  # its shape may be made up
+        interpreter.doubts.settle()
     return interpreter.tensor(id).spec.wire
 
 

@@ -187,14 +187,18 @@ class Executor:
             self.engine.turns.give_up()
 
 
+def can_overwrite(cell: Cell, operands: list[Cell]) -> bool:
+    """Whether an op may take the storage of an operand that nobody will read again."""
+    return isinstance(cell, Stored) and not cell.shares and cell.data.flags.c_contiguous and operands.count(cell) == 1
+
+
 def _donors(plan: Plan, cells: list[Cell], spare: frozenset[int]) -> list[Any]:
     """For each output, the operand whose storage it takes, or None."""
     chosen: list[Cell | None] = []
     for candidates in plan.donors:
         for position in candidates:
             cell = cells[position]
-            free = position in spare and isinstance(cell, Stored) and not cell.shares and cell not in chosen
-            if free and cell.data.flags.c_contiguous and cells.count(cell) == 1:
+            if position in spare and cell not in chosen and can_overwrite(cell, cells):
                 chosen.append(cell)
                 break
         else:

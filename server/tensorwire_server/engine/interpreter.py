@@ -1,17 +1,21 @@
 """Runs a session's instructions in order, on its table of cells. docs/protocol.md lists them.
 
 An op that fails leaves a `Failure` under each of its results' ids, and so does every op that reads one. An op
-that replaces a value leaves the old value instead.
+that replaces a value leaves the old value instead. doubts.py does the same for an op that a device finds
+to have failed only later.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorwire_server.engine import controls
-from tensorwire_server.engine.executor import Executor, Failure, Inherited
-from tensorwire_server.engine.instructions import parse_op, releases_after
+from tensorwire_server.backends.checks import DeferredChecks
+from tensorwire_server.engine import controls, exchanges
+from tensorwire_server.engine.doubts import Doubts
+from tensorwire_server.engine.executor import Executor, Failure, Inherited, can_overwrite
+from tensorwire_server.engine.instructions import Op, parse_op, releases_after
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
 from tensorwire_server.engine.pending import Pending, Promised, spec_in
 from tensorwire_server.engine.plans import Plan
@@ -25,6 +29,7 @@ from tensorwire_shared.specs import Spec
 
 _MAX_PLANS = 4096
 _LONG_BATCH = 64
+_exchange_for = functools.lru_cache(1024)(exchanges.exchange_for)
 
 
 @dataclass(slots=True)
@@ -46,8 +51,12 @@ class Interpreter:
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self._quick: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self.pending = Pending(executor, self.cells, self.plans, self._failed)
+        self.doubts = Doubts(executor, self.cells, self.pending.finish, self._failed)
+        backends = executor.engine.planner.backends.values()
+        self._defers = any(isinstance(backend.checks, DeferredChecks) for backend in backends)
 
-    def run(self, instructions: Sequence[Any]) -> Outcome:
+    def run(self, instructions: Sequence[Any], settles: bool = False) -> Outcome:
+        """With `settles`, the outcome has every failure, even if that means waiting for a device."""
         executor, cells = self.executor, self.cells
         quick = self._quick if executor.events is None and len(cells) < MAX_TENSORS else {}
         done, next_turn = 0, 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
@@ -90,6 +99,8 @@ class Interpreter:
             self.pending.finish()
             executor.ops += done
             executor.give_up_turn()
+        if self.doubts.open:
+            (self.doubts.settle if settles else self.doubts.poll)()
         outcome, self.outcome = self.outcome, Outcome()
         return outcome
 
@@ -103,6 +114,10 @@ class Interpreter:
         try:
             executor.pace()
             self.check_room()
+            if self.doubts.open:
+                self.doubts.poll()
+            if self.pending.guarded and any(type(id) is int and id in self.pending.guarded for id in op.operands):
+                self.pending.finish()
             operands = [self.operand(operand) for operand in op.operands]
             specs = tuple([spec_in(cell) for cell in operands])
             if specs and specs[0] is NOT_A_TENSOR:
@@ -110,18 +125,28 @@ class Interpreter:
                 operands = [self.operand(operand) for operand in op.operands]
                 gone = releases_after(instructions, position).intersection(op.replaces) if op.replaces else ()
                 replaced = [n for n, operand in enumerate(op.operands[1:]) if type(operand) is int and operand in gone]
-                results = run_program(executor, op.call, operands, replaced)
+                work = functools.partial(run_program, executor, op.call, operands, replaced)
+                results = self.doubts.run(op, operands, work) if self._defers else work()
             else:
                 plan = self.plan(op.call, specs)
                 if len(plan.outputs) != len(op.outputs):
                     raise ProtocolError(f"{plan.name} has {len(plan.outputs)} results, not {len(op.outputs)}")
-                if self.pending.take(op, plan, operands):
+                defers = self._defers
+                if defers and op.replaces and self._is_tight(plan):
+                    self.doubts.settle()
+                    operands, defers = [self.operand(operand) for operand in op.operands], False
+                if self.pending.take(op, plan, operands, self.doubts.among(operands)):
                     return
                 if Promised in map(type, operands):
                     operands = [self.operand(operand) for operand in op.operands]
                 released = releases_after(instructions, position) if plan.donors else ()
                 spare = frozenset(n for n, operand in enumerate(op.operands) if operand in released)
-                results = executor.execute(plan, operands, spare)
+                if defers:
+                    results = self.doubts.run(
+                        op, operands, functools.partial(self._undoably, op, plan, operands, spare)
+                    )
+                else:
+                    results = executor.execute(plan, operands, spare)
             if len(results) != len(op.outputs):
                 raise ProtocolError(f"the program has {len(results)} results, not {len(op.outputs)}")
             self.cells.update(zip(op.outputs, results))
@@ -131,6 +156,27 @@ class Interpreter:
             for out, old in zip(op.outputs[::-1], op.replaces[::-1]):
                 if old in self.cells:
                     self.cells[out] = self.cells.pop(old) if old in released else self.cells[old].share()
+
+    def _is_tight(self, plan: Plan) -> bool:
+        """Whether it is better to wait for a device than to hold both the old and the new value of a write."""
+        account = self.executor.accounts[plan.backend.place]
+        if 2 * sum(spec.nbytes for spec in plan.outputs) <= min(account.free, account.pool.free):
+            return False
+        return plan.fusable or (bool(plan.donors) and _exchange_for(plan) is None)
+
+    def _undoably(
+        self, op: Op, plan: Plan, operands: list[Cell], spare: frozenset[int], journal: exchanges.Journal
+    ) -> list[Cell]:
+        """Run an op in such a way that, if it is a write, the old value outlasts a check that is still to be made."""
+        executor = self.executor
+        positions = operands[2:]  # of an indexed write, which is the only op that overwrites an operand here
+        may_check = isinstance(plan.backend.checks, DeferredChecks) and not all(cell.spec.weak for cell in positions)
+        if not (op.replaces and spare and (may_check or self.doubts.among(operands))):
+            return executor.execute(plan, operands, spare)
+        if 0 in spare and can_overwrite(operands[0], operands) and (exchange := _exchange_for(plan)):
+            exchanges.write(executor, exchange, operands, journal)
+            return operands[:1]
+        return executor.execute(plan, operands)
 
     def operand(self, operand: Any) -> Cell:
         return self.cell(operand) if type(operand) is int else number_cell(operand)
@@ -180,6 +226,7 @@ class Interpreter:
 
     def fail(self, error: Exception, outputs: Sequence[int]) -> None:
         self.pending.finish()  # earlier ops fail first
+        self.doubts.settle()
         failed = self._failed(error, outputs[0] if outputs else None)
         if len(self.cells) < 2 * MAX_TENSORS:  # past that, the ids are left unknown
             self.cells.update(zip(outputs, itertools.repeat(failed)))

@@ -67,7 +67,8 @@ class Account(Pool):
 class Cell:
     """A value that holds no storage of its own: a Python number, or the `Failure` of an op."""
 
-    __slots__ = ("data", "spec")
+    __slots__ = ("data", "spec", "doubt")
+    doubt: frozenset[Any]  # see doubts.py; it is set only where there is one, and a share does not take it over
 
     def __init__(self, data: Any, spec: Spec) -> None:
         self.data, self.spec = data, spec

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorwire_server.engine.doubts import CERTAIN, Doubt, doubt_in, restore
 from tensorwire_server.engine.executor import Executor, Inherited
 from tensorwire_server.engine.fusion import fuse
 from tensorwire_server.engine.instructions import Op
@@ -39,6 +40,7 @@ class _Value:
     cell: Cell
     readers: int = 0  # uses by ops that have not run
     replaces: "_Value | None" = None  # what it is if its op fails
+    guard: Doubt = CERTAIN  # the checks whose failure would make it that
 
 
 def _stand_in(cell: Cell) -> Cell:
@@ -54,8 +56,9 @@ class Pending:
         self._executor, self._cells, self._plans, self._fail = executor, cells, plans, fail
         self._values: dict[Cell, _Value] = {}
         self._partition: Partition[_Value] | None = None  # None while no op waits
+        self.guarded: set[int] = set()  # ids that are right only once their group has run, so no op may join it
 
-    def take(self, op: Op, plan: Plan, operands: Sequence[Cell]) -> bool:
+    def take(self, op: Op, plan: Plan, operands: Sequence[Cell], doubt: Doubt) -> bool:
         """True if the op will run later. If not, every result that it needs is under its id by now."""
         if self._partition is None:
             if not plan.fusable or plan.only_follows:
@@ -72,10 +75,19 @@ class Pending:
             return False
         for value, old in zip(outputs[::-1], op.replaces[::-1]):
             value.replaces = inputs[op.operands.index(old)]
+        if doubt:
+            self._doubt(outputs, doubt)
         for id, value in zip(op.outputs, outputs):
             self._cells[id] = value.cell
             self._values[value.cell] = value
         return True
+
+    def _doubt(self, results: Sequence[_Value], doubt: Doubt) -> None:
+        for value in results:
+            value.cell.doubt = doubt if value.replaces is None else doubt_in(value.replaces.cell)
+            if value.replaces is not None and value.id is not None:
+                value.guard = doubt
+                self.guarded.add(value.id)
 
     def make_room(self, nbytes: int) -> None:
         if self._partition is not None:
@@ -85,6 +97,7 @@ class Pending:
         partition, self._partition = self._partition, None
         if partition is not None:
             partition.finish()
+            self.guarded.clear()
 
     def _free(self, plan: Plan) -> int:
         account = self._executor.accounts[plan.backend.place]
@@ -117,6 +130,8 @@ class Pending:
         made = [value for member in members for value in member.outputs]
         # A result that nobody has read is computed all the same, as it would be if the batch had ended sooner.
         wanted = {x for x in made if x not in reads or x.readers > reads[x] or not self._is_dead(x)}
+        kept = {x: x.replaces for x in made if x.guard and x.replaces is not None}
+        wanted.update(kept.values())
         executor.running = first = min(value.id for value in made if value.id is not None)
         results: dict[_Value, Cell] | None = None
         try:
@@ -126,7 +141,12 @@ class Pending:
                 if type(value.cell) is Cell and value.id is not None:
                     raise Inherited(value.cell.data)
             spare = frozenset(n for n, x in enumerate(node.inputs) if x.readers == reads[x] and self._is_dead(x))
-            results = dict(zip(node.outputs, executor.execute(node.plan, [x.cell for x in node.inputs], spare)))
+            if kept:
+                spare = frozenset(n for n in spare if node.inputs[n] not in wanted)
+            computed = dict(zip(node.outputs, executor.execute(node.plan, [x.cell for x in node.inputs], spare)))
+            for value, old in kept.items():
+                restore(value.guard, [(computed[value].data, computed.get(old, old.cell).data)])
+            results, computed = computed, {}
         except Exception as error:
             if len(members) == 1:
                 failed = self._fail(error, first)
@@ -143,6 +163,8 @@ class Pending:
             self._done_reading(member.inputs)
 
     def _settle(self, value: _Value, cell: Cell | None) -> None:
+        if cell is not None and (doubt := doubt_in(value.cell)):
+            cell.doubt = doubt
         if cell is not None and value.id is not None and not self._is_dead(value):
             self._cells[value.id] = cell
         if cell is not None and value.readers:

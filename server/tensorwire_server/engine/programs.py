@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.engine.exchanges import Exchange, exchange_for
+from tensorwire_server.engine import exchanges
+from tensorwire_server.engine.doubts import verify
+from tensorwire_server.engine.exchanges import Exchange, Journal, exchange_for
 from tensorwire_server.engine.executor import Executor
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
 from tensorwire_server.engine.optimiser import schedule
@@ -48,20 +50,22 @@ class Executable:
         taken.update(self._results)
         self.only_reads = [param not in taken for param in self._params]  # such an input needs no share
 
-    def run(self, executor: Executor, inputs: list[Cell], lent: Collection[Cell] = ()) -> list[Cell]:
+    def run(
+        self, executor: Executor, inputs: list[Cell], lent: Collection[Cell] = (), journal: Journal | None = None
+    ) -> list[Cell]:
         """Takes over `inputs`, and may overwrite them: pass a share of what must last.
 
-        The storage of a share in `lent` has to last only if the run fails.
+        The storage of a share in `lent` has to last only if the run fails. Writes to it are noted in `journal`.
         """
         values: dict[Hashable, Cell] = dict(zip(self._params, inputs))
         values.update(self._constants)
         inputs.clear()
-        journal: list[tuple[Exchange, list[Cell]]] = []
+        journal = [] if journal is None else journal
         try:
             for step in self._steps:
                 executor.pace(step.weight)
                 if step.exchange and _is_only_holder(values[step.inputs[0]], lent):
-                    journal.append(_exchanged(executor, step.exchange, [values[n] for n in step.inputs]))
+                    exchanges.write(executor, step.exchange, [values[n] for n in step.inputs], journal)
                     values[step.outputs[0]] = values[step.inputs[0]]
                 else:
                     values.update(
@@ -70,8 +74,7 @@ class Executable:
                 for variable in step.dead:
                     del values[variable]
         except BaseException:
-            for exchange, cells in reversed(journal):
-                exchange.undo(*[cell.data for cell in cells])
+            exchanges.undo(journal)
             raise
         results, seen = [], set()
         for variable in self._results:
@@ -82,11 +85,6 @@ class Executable:
 
 def _is_only_holder(cell: Cell, lent: Collection[Cell]) -> bool:
     return isinstance(cell, Shared) and cell in lent and cell.base.shares == 1 and cell.data.flags.c_contiguous
-
-
-def _exchanged(executor: Executor, exchange: Exchange, cells: list[Cell]) -> tuple[Exchange, list[Cell]]:
-    """The positions are shared, so that no later step overwrites them."""
-    return exchange, [cells[0], *executor.execute(exchange.plan, cells), *_shares(cells[2:])]
 
 
 def _with_lifetimes(
@@ -114,11 +112,12 @@ def _shares(cells: Sequence[Cell]) -> list[Cell]:
 def _is_true(executor: Executor, cell: Cell) -> bool:
     if cell.spec.weak:
         return bool(cell.data)
-    backend = executor.engine.planner.backend(cell.spec.place)
-    if backend.quick_bytes >= 0:
-        return bool(cell.data)
-    executor.give_up_turn()  # reading it waits for the device
-    return bool(np.frombuffer(backend.to_bytes(cell.data, cell.spec), cell.spec.dtype))
+    backend, value = executor.engine.planner.backend(cell.spec.place), cell.data
+    if backend.quick_bytes < 0:
+        executor.give_up_turn()  # reading it waits for the device
+        value = np.frombuffer(backend.to_bytes(value, cell.spec), cell.spec.dtype)
+    verify(executor)  # or a loop could go on for ever on made-up values
+    return bool(value)
 
 
 def control_flow(
@@ -156,7 +155,9 @@ class Defined:
         self._bindings: dict[tuple[Any, ...], Executable] = {}
         self._lock = threading.Lock()  # a named program serves many requests at once
 
-    def run(self, executor: Executor, packed: bytes, inputs: list[Cell], replaced: Collection[int] = ()) -> list[Cell]:
+    def run(
+        self, executor: Executor, packed: bytes, inputs: list[Cell], replaced: Collection[int], journal: Journal | None
+    ) -> list[Cell]:
         """`replaced` holds the positions of the inputs that nobody will read again unless the run fails."""
         key: tuple[Any, ...] = (packed, *[cell.spec for cell in inputs])
         executable = self._bindings.get(key)
@@ -176,7 +177,7 @@ class Defined:
             for cell, only_read in zip(inputs, executable.only_reads)
         ]
         lent = {shares[n]: inputs[n] for n in replaced if isinstance(inputs[n], Stored)}
-        return [lent.get(cell, cell) for cell in executable.run(executor, shares, lent)]
+        return [lent.get(cell, cell) for cell in executable.run(executor, shares, lent, journal)]
 
 
 def define(executor: Executor, packed: Any) -> Cell:
@@ -193,8 +194,10 @@ def define(executor: Executor, packed: Any) -> Cell:
     return cell
 
 
-def run_program(executor: Executor, call: bytes, operands: list[Cell], replaced: Collection[int]) -> list[Cell]:
+def run_program(
+    executor: Executor, call: bytes, operands: list[Cell], replaced: Collection[int], journal: Journal | None = None
+) -> list[Cell]:
     program, *inputs = operands
     if not isinstance(program.data, Defined) or any(cell.spec is NOT_A_TENSOR for cell in inputs):
         raise NotFoundError("run takes a program's id, and then tensors")
-    return program.data.run(executor, call, inputs, replaced)
+    return program.data.run(executor, call, inputs, replaced, journal)

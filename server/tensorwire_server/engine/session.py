@@ -158,12 +158,12 @@ class Session:
             if self.closed:
                 raise SessionLostError("the session is closed")
             self.interpreter.cells.update(given or {})
-            return self._run(instructions)
+            return self._run(instructions, settles=True)
 
-    def _run(self, instructions: Sequence[Any]) -> Outcome:
+    def _run(self, instructions: Sequence[Any], settles: bool = False) -> Outcome:
         self.queued = len(instructions)
         try:
-            outcome = self.interpreter.run(instructions)
+            outcome = self.interpreter.run(instructions, settles)
         finally:
             self.queued, self.idle = 0, 0.0
         if outcome.failures:
