@@ -1,14 +1,14 @@
 # The server's images. From the repository's root:
 #
-#   docker build -f docker/Dockerfile -t tensorwire .                                    # CPU
-#   docker build -f docker/Dockerfile -t tensorwire:cuda13 --build-arg EXTRAS=cuda13 .   # CUDA
+#   docker build -f docker/Dockerfile -t tensorwire .                                          # CPU
+#   docker build -f docker/Dockerfile -t tensorwire:cuda13 --build-arg EXTRAS=cuda13,torch .   # CUDA
 #
 # BASE is any glibc image with libstdc++, useradd, and python3 (3.11 or later) with its venv module.
 # The CUDA image needs no CUDA base: its libraries are wheels, and the container runtime adds the driver.
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-# Any of cuda13 or cuda12, and cluster, with commas between.
+# Any of cuda13 or cuda12, torch, and cluster, with commas between.
 ARG EXTRAS=""
 # To build with no network, mount a folder of wheels and set these to 1 and to that folder.
 ARG PIP_NO_INDEX=0

@@ -41,6 +41,13 @@ cache.mkdir(exist_ok=True)
 assert (cache / "k.cubin").write_bytes(nvrtc.getCUBIN(program))
 """
 
+ATEN_WITHOUT_A_GPU = """
+import cupy, torch
+from tensorwire_server.backends.cuda import bridge
+assert not (problem := bridge.mismatch(cupy.cuda.get_local_runtime_version())), problem
+assert torch.backends.cudnn.is_available() and "sm_90" in torch._C._cuda_getArchFlags()
+"""
+
 
 def buildah(*words: str) -> str:
     return subprocess.check_output([*BUILDAH, *words], text=True).strip()
@@ -153,8 +160,12 @@ def check_cpu() -> None:
 def check_gpu() -> None:
     result = run(PROFILE, ["python", "-c", CUDA_WITHOUT_A_GPU])
     passed("CUDA's libraries load, and a kernel compiles into the cache", result.returncode == 0, result.stderr)
+    result = run(PROFILE, ["python", "-c", ATEN_WITHOUT_A_GPU])
+    passed("PyTorch loads beside CuPy, with cuDNN and for the same CUDA", result.returncode == 0, result.stderr)
     with serving(TENSORWIRE_TOKEN=TOKEN) as url:
         check_sum(url, TOKEN)
+        info = httpx.get(f"{url}/v1/info", headers={"authorization": f"Bearer {TOKEN}"}, trust_env=False).json()
+        passed("it has ATen", all("aten" in place["kernels"] for place in info["places"]), info)
 
 
 def free_port() -> int:

@@ -19,6 +19,7 @@ x-access: &access
 x-settings: &settings
   <<: *access
   TENSORWIRE_PLACES: ${TENSORWIRE_PLACES:-}
+  TENSORWIRE_KERNELS: ${TENSORWIRE_KERNELS:-}
   TENSORWIRE_MEMORY_LIMIT: ${TENSORWIRE_MEMORY_LIMIT:-}
   TENSORWIRE_LEASE: ${TENSORWIRE_LEASE:-}
   TENSORWIRE_TLS_CERT: ${TENSORWIRE_TLS_CERT:-}
@@ -80,7 +81,7 @@ services:
     image: tensorwire:cuda${CUDA_MAJOR:-13}
     build:
       <<: *build
-      args: { <<: *base, EXTRAS: "cuda${CUDA_MAJOR:-13}" }
+      args: { <<: *base, EXTRAS: "cuda${CUDA_MAJOR:-13},torch" }
     deploy:
       resources:
         reservations:

@@ -71,6 +71,13 @@ def test_a_cuda_image_pins_its_own_toolkit(tmp_path, major):
     assert all(name in (tmp_path / "run.txt").read_text() for name in (f"cupy-cuda{major}x", "dask", "fastapi"))
 
 
+@pytest.mark.parametrize(("major", "has_aten"), [(13, True), (12, False)])
+def test_an_image_gets_only_a_pytorch_for_its_own_cuda(tmp_path, major, has_aten):
+    assert requirements(tmp_path, f"cuda{major},torch").returncode == 0
+    assert ("torch>=" in (tmp_path / "run.txt").read_text()) == has_aten
+    assert ("torch===" in (tmp_path / "pins.txt").read_text()) == has_aten
+
+
 @pytest.mark.parametrize("extras", ["cuda", "cuda12,cuda13"])
 def test_unknown_extras_are_refused(tmp_path, extras):
     assert f"not {extras}" in requirements(tmp_path, extras).stderr
