@@ -15,6 +15,9 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from tensorwire_server.backends.cuda import backend
+from tensorwire_server.cli import main
+
 
 class CUDARuntimeError(RuntimeError):
     def __init__(self, status):
@@ -259,10 +262,12 @@ class ndarray:
         return out
 
 
-if __name__ == "__main__":
-    from tensorwire_server.backends.cuda import backend
-    from tensorwire_server.cli import main
-
-    sys.modules.update(Machine().modules())
+def install(modules):
+    """For a server's process."""
+    sys.modules.update(modules)
     backend.generated = lambda *call: None  # it cannot run a generated loop
+
+
+if __name__ == "__main__":
+    install(Machine().modules())
     main()

@@ -15,13 +15,13 @@ from surviving.harness import PATIENCE, Gate, client, get, until
 STAND_IN = """
 import sys
 sys.path.insert(0, {folder!r})
-from stand_in import Machine
+from stand_in import Machine, install
 from tensorwire_server.cli import main
 from tensorwire_server.engine import engine
 
 modules = Machine().modules()
 modules["cupy"].get_default_memory_pool().free_all_blocks = lambda: print("pool emptied", file=sys.stderr)
-sys.modules.update(modules)
+install(modules)
 engine.TRIM_AFTER_SECONDS = 0.5
 main()
 """.format(folder=str(Path(__file__).parents[1] / "gpu"))
