@@ -18,6 +18,7 @@ from tensorwire_shared.dtypes import DType
 CLAIMED, FINISHED, THREADS = range(3)
 SCRATCH = 8  # so that nothing else is on the counters' cache line
 _DATA_OFFSET = object.__basicsize__  # of an array's pointer to its elements, which NumPy's binary interface fixes
+_AHEAD_BYTES = 1024
 _COSTLY = FUNCTIONS | {"rem", "position"}
 
 
@@ -168,6 +169,7 @@ class Printer:
                     }
                     for id in earlier:
                         inner[id] = v.loaded(v.load(places[id], nodes[id].dtype, None), nodes[id].dtype)
+                    self._prefetch(moved, index, number, count)
                     self._step(roots[number], inner, moved, index, end, self._full if number == count - 1 else {}, sums)
                     for id in (id for id, first in saved.items() if first == number):
                         v.store(places[id], nodes[id].dtype, None, v.storable(inner[id], nodes[id].dtype))
@@ -187,6 +189,19 @@ class Printer:
             scalar = stored_type(self._shape.stored[stream])
             element = v.lane(v.storable(values[id], self._shape.stored[stream]), scalar)
             f.do(f"store {scalar} {element}, ptr {pointers[stream]}, align 1")
+
+    def _prefetch(self, pointers: Sequence[str], index: str, number: int, passes: int) -> None:
+        """Keep memory busy during the passes that find their row in the cache: fetch the result, and the next row."""
+        f = self._f
+        for stream in (n for n in self._streams if self._modes[n] == g.NEIGHBOURS and n not in self._positions):
+            itemsize, is_store = self._shape.stored[stream].itemsize, stream in self._full
+            if number != passes - (2 if is_store else 1):
+                continue
+            ahead = 0 if is_store else self._stride("row", stream) if passes > 1 else _AHEAD_BYTES
+            address = f.offset(f.offset(pointers[stream], f.integer("mul", index, itemsize)), ahead)
+            for line in range(0, self._v.width * itemsize, 64):
+                hints = ("i32", str(int(is_store))), ("i32", "3"), ("i32", "1")  # into every level of the data cache
+                f.call("void", "llvm.prefetch.p0", ("ptr", f.offset(address, line)), *hints)
 
     def _worth_saving(self, roots: Sequence[Sequence[int]]) -> dict[int, int]:
         """The costly nodes that a later pass needs again, and the pass that first computes each."""
