@@ -3,6 +3,6 @@
 import os
 
 # OpenBLAS and ATen each keep threads that spin after their work, by default for milliseconds, on the cores that the
-# other then needs. This is about 0.1 ms, which still bridges the gap between two kernels. Each reads it as it loads.
+# other then needs. These are 0.1 to 1 ms, which still bridges the gap between kernels. Each reads it as it loads.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
-os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")

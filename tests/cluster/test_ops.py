@@ -79,6 +79,8 @@ CASES = {
     "cumulative_sum cumulative_prod": (lambda x: [tw.cumulative_sum(x, axis=0), tw.cumulative_prod(x, axis=1)], WHOLE),
     "softmax log_softmax": (lambda x: [tw.nn.softmax(x), tw.nn.log_softmax(x, axis=0)], WIDE * 500),
     "layer_norm": (lambda x, w: tw.nn.layer_norm(x, w, w), WIDE, LINE),
+    "normalize": (lambda x, w: tw.nn.rms_norm(x, x.shape[-1:], w), WIDE, LINE),
+    "normalize_gradient": (gradient(lambda x: tw.nn.layer_norm(x) ** 3), WIDE),
     "linear": (lambda x, w: tw.nn.linear(x, w, w[:, 0]), CUBE, CUBE[0]),
     "matmul": (
         lambda x, y, v: [x.T @ x, x @ x.T, y @ y[0].T, y.mT @ y, v @ v, x[:, 0] @ x, x @ x[0]],

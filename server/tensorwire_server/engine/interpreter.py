@@ -15,7 +15,7 @@ from tensorwire_server.backends.checks import DeferredChecks
 from tensorwire_server.engine import controls, exchanges
 from tensorwire_server.engine.doubts import Doubts
 from tensorwire_server.engine.executor import Executor, Failure, Inherited, can_overwrite
-from tensorwire_server.engine.instructions import Op, parse_op, releases_after
+from tensorwire_server.engine.instructions import Op, is_last_op, parse_op, releases_after
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
 from tensorwire_server.engine.pending import Pending, Promised, spec_in
 from tensorwire_server.engine.plans import Plan
@@ -135,7 +135,8 @@ class Interpreter:
                 if defers and op.replaces and self._is_tight(plan):
                     self.doubts.settle()
                     operands, defers = [self.operand(operand) for operand in op.operands], False
-                if self.pending.take(op, plan, operands, self.doubts.among(operands)):
+                is_alone = self.pending.is_empty and is_last_op(instructions, position)
+                if not is_alone and self.pending.take(op, plan, operands, self.doubts.among(operands)):
                     return
                 if Promised in map(type, operands):
                     operands = [self.operand(operand) for operand in op.operands]

@@ -58,6 +58,10 @@ class Pending:
         self._partition: Partition[_Value] | None = None  # None while no op waits
         self.guarded: set[int] = set()  # ids that are right only once their group has run, so no op may join it
 
+    @property
+    def is_empty(self) -> bool:
+        return self._partition is None
+
     def take(self, op: Op, plan: Plan, operands: Sequence[Cell], doubt: Doubt) -> bool:
         """True if the op will run later. If not, every result that it needs is under its id by now."""
         if self._partition is None:

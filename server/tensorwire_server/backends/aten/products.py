@@ -3,8 +3,9 @@
 from tensorwire_server.backends.aten.table import Case, Context, Tensor, kernel
 from tensorwire_shared import dtypes
 
-# Below this many multiplications, NumPy has finished before ATen has borrowed the operands.
-_LARGE = 1 << 20
+# On a CPU, NumPy's BLAS is as fast. What ATen saves is a change of threads between a network's kernels, so it gets the
+# products with about as many multiplications as those have.
+_BETWEEN_LAYERS = range(1 << 20, 1 << 32)
 
 
 def _is_worth_it(case: Case) -> bool:
@@ -12,7 +13,8 @@ def _is_worth_it(case: Case) -> bool:
         return True
     rows = case.out.size // case.out.shape[-1] if case.out.ndim else 1
     is_matrix = min(spec.ndim for spec in case.inputs[:2]) > 1 and rows > 1 and case.out.shape[-1] > 1
-    return is_matrix and case.out.size * case.inputs[0].shape[-1] >= _LARGE
+    work = case.out.size * case.inputs[0].shape[-1]
+    return is_matrix and case.out.dtype != dtypes.float64 and work in _BETWEEN_LAYERS
 
 
 def _copied_operands(case: Case) -> int:

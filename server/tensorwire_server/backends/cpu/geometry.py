@@ -35,7 +35,8 @@ class Fields(NamedTuple):
     """The first words of a geometry. The strides follow, and then the tables that the last three point to."""
 
     tasks: int
-    grain: int  # tasks to claim at a time
+    grain: int  # the fewest tasks to claim at a time
+    shares: int  # a claim takes this fraction of what is left, so threads read long stretches and still end together
     segments: int
     pieces: int  # in a row; when rows are added up, how many there are
     blocks: int  # in the run
@@ -85,7 +86,7 @@ def _offsets(run: Sequence[Dimension], stream: int, period: int) -> list[int]:
     return [n // period * run[0].strides[stream] + inner[n % period] for n in range(TABLE_WORDS)]
 
 
-def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int]) -> Geometry:
+def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int], threads: int) -> Geometry:
     dimensions, between_segments = dimensions_of(loop, arrays)
     count, rank = len(itemsizes), len(dimensions)
     adds_rows = bool(loop.reduced) and loop.reduced[-1] != rank - 1
@@ -135,9 +136,11 @@ def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int]) -> 
 
     lists = [[word for size, strides in reversed(axes) for word in (size, *strides)] for axes in (outer, middle)]
     outer_at = len(Fields._fields) + len(STRIDES) * count
+    tasks = math.prod(size for size, _ in outer) * chunks * segments
     fields = Fields(
-        tasks=math.prod(size for size, _ in outer) * chunks * segments,
+        tasks=tasks,
         grain=max(1, _TASK_ELEMENTS // each),
+        shares=2 * threads,
         segments=segments,
         pieces=pieces,
         blocks=blocks,

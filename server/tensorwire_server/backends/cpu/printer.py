@@ -58,9 +58,12 @@ class Printer:
         f = self._f
         self._thread = self._count(THREADS, 1)
         with f.forever() as done:
-            first = self._count(CLAIMED, self._field("grain"))
+            left = f.integer("sub", self._field("tasks"), self._count(CLAIMED, 0))
+            share = f.integer("sdiv", left, self._field("shares"))
+            claim = f.call("i64", "llvm.smax.i64", ("i64", share), ("i64", self._field("grain")))
+            first = self._count(CLAIMED, claim)
             f.go_on_if(f.integer("icmp slt", first, self._field("tasks")), done)
-            last = f.least(f.integer("add", first, self._field("grain")), self._field("tasks"))
+            last = f.least(f.integer("add", first, claim), self._field("tasks"))
             with f.loop(first, last) as task:
                 self._task(task)
             self._count(FINISHED, f.integer("sub", last, first))
