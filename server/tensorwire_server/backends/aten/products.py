@@ -5,7 +5,7 @@ from tensorwire_shared import dtypes
 
 # On a CPU, NumPy's BLAS is as fast. What ATen saves is a change of threads between a network's kernels, so it gets the
 # products with about as many multiplications as those have.
-_BETWEEN_LAYERS = range(1 << 20, 1 << 32)
+_BETWEEN_LAYERS = range(1 << 18, 1 << 32)
 
 
 def _is_worth_it(case: Case) -> bool:
