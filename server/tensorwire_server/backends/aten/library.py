@@ -72,10 +72,25 @@ class Aten:
         context = Context(case.name, case.attrs, inputs, outputs, case.on_gpu, self._torch, self._dtype(working))
         casts = sum(s.size * working.itemsize for s in inputs + outputs if s.dtype != working and s.kind == "f")
         run = functools.partial(definition.fn, context, **call.attrs)
-        return Kernel(call, inputs, outputs, self._on_arrays(run, inputs, outputs), definition.workspace(case) + casts)
+        fn = (self._fresh if definition.is_fresh and working == case.out.dtype else self._on_arrays)(
+            run, inputs, outputs
+        )
+        return Kernel(call, inputs, outputs, fn, definition.workspace(case) + casts)
 
     def _dtype(self, dtype: dtypes.DType) -> Any:
         return getattr(self._torch, dtypes.NAME[dtype])
+
+    def _fresh(self, run: Any, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Any:
+        """Between large kernels the caches are cold, and the checks of `_on_arrays` take tens of microseconds."""
+        borrow, take, out_of_memory = self._bridge.borrow, self._bridge.take, self._torch.OutOfMemoryError
+
+        def fn(*operands: Array) -> Array:
+            try:
+                return take(run(*map(borrow, operands)))
+            except out_of_memory as error:
+                raise MemoryError(str(error)) from None
+
+        return fn
 
     def _on_arrays(self, run: Any, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Any:
         borrow, take, out_of_memory = self._bridge.borrow, self._bridge.take, self._torch.OutOfMemoryError

@@ -29,12 +29,12 @@ def _copied_operands(case: Case) -> int:
     return int(case.out.size // (rows * columns) * first.shape[-1] * (rows + columns) * itemsize)
 
 
-@kernel("matmul", accepts=_is_worth_it, workspace=_copied_operands)
+@kernel("matmul", accepts=_is_worth_it, workspace=_copied_operands, is_fresh=True)
 def _matmul(k: Context, x1: Tensor, x2: Tensor) -> Tensor:
     return k.cast(x1) @ k.cast(x2)
 
 
-@kernel("linear", accepts=_is_worth_it, workspace=_copied_operands)
+@kernel("linear", accepts=_is_worth_it, workspace=_copied_operands, is_fresh=True)
 def _linear(k: Context, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     linear = k.torch.nn.functional.linear
     if bias is None:

@@ -43,6 +43,7 @@ class Definition:
     fn: Callable[..., Any]
     accepts: Callable[[Case], bool] = lambda case: True  # asked only for real floats, and when nothing is empty
     workspace: Callable[[Case], int] = lambda case: 0  # in bytes, besides the results and the casts
+    is_fresh: bool = False  # its one result is sure to be new storage of exactly the right shape
 
 
 KERNELS: dict[str, Definition] = {}

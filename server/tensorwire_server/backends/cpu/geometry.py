@@ -26,7 +26,8 @@ LONGEST_SAVED_ROW = 1 << 16  # a longer one would not stay in the cache between 
 _SHORTEST_RUN = 32
 TABLE_WORDS = _SHORTEST_RUN + MAX_WIDTH
 _BLOCK = 1024
-_TILE = 4096
+_SHORTEST_TILE, _TILE = 2 * MAX_WIDTH, 4096
+_CACHED_ELEMENTS = 1 << 21
 _TASK_ELEMENTS = 1 << 14
 _SEGMENT_ELEMENTS = 1 << 16
 
@@ -69,6 +70,8 @@ def strategy(sizes: tuple[int, ...], reduced: Axes) -> Strategy:
     kept = math.prod(sizes) // count
     if not reduced or reduced[-1] == len(sizes) - 1:
         return Strategy(max(1, min(count // _SEGMENT_ELEMENTS, 512)) if kept < 32 else 1)
+    if kept >= 2 * _SHORTEST_TILE and kept * count <= _CACHED_ELEMENTS:  # narrower tiles spare the second launch
+        return Strategy(1, False)
     return Strategy(max(1, min(kept * count // _SEGMENT_ELEMENTS, count // 64, 32 * _TILE // kept, 512)), False)
 
 
@@ -119,7 +122,16 @@ def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int], thr
     rows, row_strides = outer.pop() if outer and not adds_rows else Dimension(1, (0,) * count)
     middle_size = math.prod(size for size, _ in middle)
     is_transposed = any(abs(stride) > 64 >= abs(row) > 0 for stride, row in zip(along_run, row_strides))
-    block = _TILE if adds_rows else _BLOCK if loop.reduced else 2 * MAX_WIDTH if is_transposed else _TASK_ELEMENTS
+    shared_out = -(-length * loop.segments // (threads * _SHORTEST_TILE)) * _SHORTEST_TILE
+    block = (
+        min(_TILE, shared_out)
+        if adds_rows
+        else _BLOCK
+        if loop.reduced
+        else 2 * MAX_WIDTH
+        if is_transposed
+        else _TASK_ELEMENTS
+    )
     blocks = -(-length // block)
     if adds_rows:
         pieces, segments, chunks, rows_per_task = middle_size, loop.segments, blocks, 1
@@ -150,7 +162,7 @@ def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int], thr
         rows=rows,
         rows_per_task=rows_per_task,
         chunks=chunks,
-        scratch_elements=_TILE if adds_rows else padded * saves,
+        scratch_elements=block if adds_rows else padded * saves,
         outer_at=outer_at,
         middle_at=outer_at + len(lists[0]),
         tables_at=outer_at + len(lists[0]) + len(lists[1]),

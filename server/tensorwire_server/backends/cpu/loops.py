@@ -26,7 +26,9 @@ class HostLoops:
 
     def bind(self, loop: Loop, arrays: Sequence[Any]) -> Launch:
         graph, streams = loop.graph, streams_of(loop)
-        walk = geometry.geometry_of(loop, arrays, [1 if s.slot is None else s.dtype.itemsize for s in streams], TEAM.size)
+        walk = geometry.geometry_of(
+            loop, arrays, [1 if s.slot is None else s.dtype.itemsize for s in streams], TEAM.size
+        )
         shape = Shape(
             tuple(graph.nodes),
             tuple(stream.dtype for stream in streams),
