@@ -6,3 +6,5 @@ import os
 # other then needs. These are 0.1 to 1 ms, which still bridges the gap between kernels. Each reads it as it loads.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+# ATen's large results are not from our buffers. On huge pages, as NumPy's are, they take far fewer faults to fill.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -15,7 +15,9 @@ from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cpu.direct import direct
 from tensorwire_server.backends.cpu.loops import HostLoops
+from tensorwire_server.backends.cpu.pooling import max_pool_kernel
 from tensorwire_server.backends.loops.kernels import able_to_follow, fused, generated
+from tensorwire_server.backends.loops.recipes import Case
 from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.calls import Call
@@ -64,7 +66,11 @@ class CpuBackend(Backend):
         return [name for name, is_used in used.items() if is_used], self._aten.problem
 
     def lower(self, call: Call, inputs: tuple[Spec, ...], outputs: tuple[Spec, ...]) -> Kernel:
-        loop = generated(self, self._loops, call, inputs, outputs) if self._has_loops else None
+        loop = None
+        if self._has_loops and call.name == "max_pool2d":
+            loop = max_pool_kernel(self, self._loops, Case(call, inputs, outputs))
+        elif self._has_loops:
+            loop = generated(self, self._loops, call, inputs, outputs)
         if loop is not None and _pays(loop):
             return loop
         if library := self._aten.kernel(call, inputs, outputs):
