@@ -53,3 +53,20 @@ def test_complex_expm1(dtype):
 
 def test_solve_with_no_right_hand_sides():
     assert_same(tw.linalg.solve(tw.eye(2), tw.ones((3, 2, 0))), np.linalg.solve(np.eye(2), np.ones((3, 2, 0))))
+
+
+@pytest.mark.parametrize("dtype", [tw.float16, tw.bfloat16, tw.float32, tw.float64], ids=str)
+@pytest.mark.parametrize("copies", [1, 5000])
+def test_a_power_of_a_half_is_not_a_square_root(dtype, copies):
+    x = tw.asarray([-inf, -0.0, 4, -4] * copies, dtype)
+    for exponent in 0.5, tw.asarray(0.5, dtype), tw.full(x.shape, 0.5, dtype):
+        assert repr((x**exponent)[:4].astype("float64").tolist()) == repr([inf, 0.0, 2.0, nan])
+    assert float(x[0] ** 0.5) == float((-inf) ** tw.asarray(0.5, dtype)) == inf
+
+
+@pytest.mark.parametrize("dtype", [tw.float16, tw.bfloat16], ids=str)
+@pytest.mark.parametrize("copies", [1, 5000])
+def test_a_python_number_is_rounded_to_16_bits_only_to_be_compared(dtype, copies):
+    x = tw.asarray([2**-7, 0, 0.1] * copies, dtype)
+    assert (x * 65536)[:2].astype("float64").tolist() == [512, 0]
+    assert (x == 0.1)[:3].tolist() == (x > 0.09)[:3].tolist() == [False, False, True]

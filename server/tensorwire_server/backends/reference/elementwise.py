@@ -16,7 +16,20 @@ _MANY = 4096
 _UNSIGNED = {dtype.itemsize: dtype for dtype in (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64)}
 
 
-@kernel("pow", kinds="i")
+@kernel("pow", kinds="if", extra=lambda k, attrs: 3 * k.out.size if k.out.kind == "f" else 0)
+def _pow(k: Context, x1: Any, x2: Any) -> Array:
+    """NumPy takes a square root where one exponent of 0.5 serves many elements, which differs at -0 and -inf."""
+    if k.out.kind == "i":
+        return _integer_pow(k, x1, x2)
+    result = k.xp.pow(x1, x2)
+    if (k.inputs[0].weak and x1 > 0) or (k.inputs[1].weak and x2 != 0.5):
+        return result
+    result, is_root = k.xp.asarray(result), x2 == 0.5
+    k.xp.copyto(result, 0, where=is_root & (x1 == 0))
+    k.xp.copyto(result, math.inf, where=is_root & (x1 == -math.inf))
+    return result
+
+
 def _integer_pow(k: Context, x1: Any, x2: Any) -> Array:
     def error() -> Exception:
         return InvalidArgumentError("integers cannot be raised to negative integer powers")
