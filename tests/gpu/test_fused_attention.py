@@ -26,6 +26,8 @@ def check_rows(*tensors):
 def forward(query, key, value, bias, is_causal, scale):
     check_rows(query, key, value, *([] if bias is None else [bias]))
     assert query.shape[0] == key.shape[0] and key.shape == value.shape and not query.shape[3] % 8
+    if bias is not None:  # the kernels work in powers of two
+        bias = bias.masked_fill((bias.float() * math.log2(math.e)).isneginf(), -math.inf)
     out, logsumexp = attend(
         torch, *(x.float() for x in (query, key, value)), bias, scale=scale, is_causal=is_causal, enable_gqa=True
     )
@@ -127,3 +129,23 @@ def test_values_and_gradients(shapes, mask, options, backend, capability):
     found = [run("attention", inputs + masks, attrs, *card), out, *grads]
     wanted = [expected, expected, *torch.autograd.grad(expected, wide, g.float())]
     torch.testing.assert_close(found, wanted, atol=0.06, rtol=0.03, check_dtype=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_lowest_float_in_a_mask_does_not_become_an_infinity(dtype):
+    query, value = torch.zeros(3, 8, dtype=dtype), torch.arange(32).reshape(4, 8).to(dtype)
+    lowest = torch.finfo(dtype).min
+    mask = torch.tensor([[lowest] * 4, [-math.inf] * 4, [lowest, -math.inf, lowest, -math.inf]], dtype=dtype)
+    out = run("attention", [query, value, value, mask], {"scale": 1.0}, 2, (9, 0))
+    assert out[:, 0].tolist() == [12, 0, 8]
+
+
+@pytest.mark.parametrize(("mask", "is_fused"), [(dtypes.bool_, True), (dtypes.float32, False)])
+def test_a_gradient_under_a_float_mask_does_not_rest_on_the_logsumexp(mask, is_fused):
+    """It is rounded away where the mask lowers a whole row by something like -1e9."""
+    x, call = (
+        spec_of((8, 8), dtypes.float32),
+        Call("attention_backward", {"scale": 1.0, "gradients": (True,) * 3 + (False,)}),
+    )
+    specs = x, x, spec_of((8,), dtypes.float32), x, x, x, spec_of((8, 8), mask)
+    assert KERNELS[call.name].accepts(Case(call.name, call.attrs, specs, call.infer(specs), True)) == is_fused

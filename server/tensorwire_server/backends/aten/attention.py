@@ -18,6 +18,7 @@ _ALIGNMENT = 8  # in elements, of a row on a GPU
 _LARGE_CACHE = 1 << 22  # up to this many elements of keys, NumPy is as fast for one query
 _MOST_MATRICES = (1 << 16) - 1  # a CUDA grid's second and third sizes
 _AT_ONCE = 1 << 18  # scores
+_LOWEST = -(2.0**127)  # a GPU's kernel multiplies a score by log2(e), which would take a lower one to -inf
 
 
 class _Form(NamedTuple):
@@ -52,6 +53,8 @@ def _accepts(case: Case) -> bool:
         return form.rows > 1 or math.prod(form.batch) * form.heads * form.columns * form.depth > _LARGE_CACHE
     if form.mask and (form.mask.shape[-1:] != (form.columns,) or form.mask.dtype not in (dtypes.bool_, case.out.dtype)):
         return False
+    if form.mask and form.mask.kind == "f" and case.name == "attention_backward":
+        return False  # finding the rows that need `_renormalised` would be a wait
     return case.out.dtype != dtypes.float64 and max(math.prod(form.batch), form.heads) <= _MOST_MATRICES
 
 
@@ -93,7 +96,11 @@ def _bias(k: Context, form: _Form, mask: Tensor) -> Tensor:
     if mask.dtype is k.dtype and mask.is_contiguous() and not k.on_gpu:
         return mask
     bias = mask.new_empty((*mask.shape[:3], columns + spare), dtype=k.dtype)[..., :columns]
-    return bias.fill_(-math.inf).masked_fill_(mask, 0) if mask.dtype is k.torch.bool else bias.copy_(mask)
+    if mask.dtype is k.torch.bool:
+        return bias.fill_(-math.inf).masked_fill_(mask, 0)
+    if k.on_gpu and k.torch.finfo(k.dtype).min < _LOWEST:
+        return bias.copy_(mask).clamp_(min=_LOWEST).masked_fill_(mask.isneginf(), -math.inf)
+    return bias.copy_(mask)
 
 
 def _operands(k: Context, form: _Form, query: Tensor, key: Tensor, value: Tensor, mask: Tensor = None) -> Operands:
@@ -144,7 +151,7 @@ def _attention_backward(
     form = _form(k)
     operands, g, out = _operands(k, form, *inputs), _flat(k, form, g, form.heads), _flat(k, form, out, form.heads)
     logsumexp = logsumexp.reshape(g.shape[:3]).to(k.torch.float32 if k.on_gpu else k.dtype)
-    if form.mask and form.mask.kind == "f" and not k.on_gpu:  # on a GPU, looking at the rows would be a wait
+    if form.mask and form.mask.kind == "f":
         g = _renormalised(k, g, logsumexp, operands)
     results = []
     for found, x, is_wanted in zip(fused_attention.backward(k, operands, g, out, logsumexp), inputs, gradients):
