@@ -248,3 +248,12 @@ def test_attention_passes_a_nan_on(poisoned):
     arrays[poisoned][0, 1, 3, 2] = np.nan
     expected = torch_nn.attention(*arrays, scale=0.5)
     np.testing.assert_allclose(nn.scaled_dot_product_attention(*arrays, scale=0.5), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(3, 3), (3, 40), (15, 15), (16, 16), (17, 17), (40, 7), (3, 515)])
+def test_a_query_with_a_nan_gives_nans_however_few_the_keys(rows, columns, is_causal):
+    query, key = np.ones((1, 4, rows, 8), "float32"), np.ones((1, 2, columns, 8), "float32")
+    query[0, 3, [0, -1], 2] = np.nan
+    out = nn.scaled_dot_product_attention(query, key, key, is_causal=is_causal, enable_gqa=True)
+    np.testing.assert_allclose(out, np.broadcast_to(query[..., 2:3], query.shape), rtol=1e-5)

@@ -7,6 +7,7 @@ from tensorwire_server.backends import machine
 from tensorwire_server.backends.aten.table import Context, Tensor
 
 _FLASH, _EFFICIENT, _CUDNN = 1, 2, 3  # as torch.nn.attention.SDPBackend numbers them
+_VECTOR = 16  # the most scores that the CPU's kernel takes at a time
 
 
 class Operands(NamedTuple):
@@ -53,11 +54,22 @@ def _heads_inside(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
+def _restore_nans(out: Tensor, operands: Operands) -> None:
+    """With no mask and less than a vector of keys, the CPU's kernel takes a row of NaNs for one with nothing to see."""
+    query, key, _, bias, is_causal, _ = operands
+    seen = min(query.shape[2], key.shape[2]) if is_causal else key.shape[2]
+    if bias is not None or seen >= _VECTOR or math.isfinite(query.sum() + key[:, :, :seen].sum()):
+        return
+    scores = query @ key[:, :, :seen].repeat_interleave(query.shape[1] // key.shape[1], 1).mT
+    out.masked_fill_((scores.tril() if is_causal else scores).isnan().any(3, keepdim=True), math.nan)
+
+
 def forward(k: Context, operands: Operands, with_logsumexp: bool) -> tuple[Tensor, Tensor]:
     aten, (query, key, value, bias, is_causal, scale) = k.torch.ops.aten, operands
     if not k.on_gpu:
         on_cpu = aten._scaled_dot_product_flash_attention_for_cpu.default
         out, logsumexp = on_cpu(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
+        _restore_nans(out, operands)
         return out, logsumexp
     choice = _choice(k, operands, for_gradients=False)
     if choice == _FLASH:
