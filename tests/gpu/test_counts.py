@@ -1,5 +1,6 @@
 """What a real server asks of a GPU, counted with real CuPy over the null runtime. No value is computed."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -172,6 +173,41 @@ def test_a_sum_fills_the_card(asked, shape, total):
     x = tw.ones(shape)
     launches = asked(lambda: total(x))["launch"]
     assert len(launches) <= 2 and int(launches[0][1]) >= MULTIPROCESSORS
+
+
+def test_the_first_convolution_of_a_resnet_is_few_calls(asked):
+    images, filters = tw.ones((64, 3, 224, 224), dtype="float32"), tw.ones((64, 3, 7, 7), dtype="float32")
+    events = asked(lambda: nn.conv2d(images, filters, stride=2, padding=3))
+    assert not events["wait"] and len(events["launch"]) + len(events["library"]) <= 140
+
+
+def test_a_step_of_a_gpt_is_few_calls(asked):
+    batch, length, width, heads = 4, 128, 128, 4
+    ones = functools.partial(tw.ones, dtype="float32")
+    shapes = [(width,), (width,), (3 * width, width), (3 * width,), (width, width), (width,)]
+    shapes += [(width,), (width,), (4 * width, width), (4 * width,), (width, 4 * width), (width,)]
+    table, layers = ones((512, width)), [list(map(ones, shapes)) for _ in range(12)]
+    params = [table, *(param for layer in layers for param in layer)]
+    for param in params:
+        param.stop_gradient = False
+    optimiser = tw.optim.AdamW(params)
+
+    @tw.jit
+    def step(ids):
+        x = nn.embedding(ids, table)
+        for p in layers:
+            parts = nn.linear(nn.layer_norm(x, *p[:2]), *p[2:4]).reshape(batch, length, 3, heads, -1)
+            mixed = nn.scaled_dot_product_attention(*tw.permute_dims(parts, (2, 0, 3, 1, 4)), is_causal=True)
+            x = x + nn.linear(tw.permute_dims(mixed, (0, 2, 1, 3)).reshape(x.shape), *p[4:6])
+            x = x + nn.linear(nn.gelu(nn.linear(nn.layer_norm(x, *p[6:8]), *p[8:10])), *p[10:])
+        nn.cross_entropy(nn.linear(x, table), ids).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    ids = tw.zeros((batch, length), dtype="int64")
+    step(ids)
+    events = asked(lambda: step(ids))
+    assert not events["wait"] and len(events["launch"]) + len(events["library"]) <= 1650
 
 
 def test_an_integer_can_be_divided_by_a_number_that_it_could_not_hold(asked):

@@ -20,6 +20,7 @@ from null_child import on_null_cuda
 
 from tensorwire_server.backends.cuda import bridge
 from tensorwire_server.backends.cuda.backend import GpuBackend
+from tensorwire_server.backends.reference.windows import Windows
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.places import Layout, Place
@@ -118,6 +119,17 @@ def test_a_bias_is_added_before_the_product_is_rounded():
     with mock.patch.object(cublas, "gemmStridedBatchedEx", gemm):  # the bias has the result's shape, so it is copied
         result = run(device, "linear", *map(device.xp.asarray, (x, weight, bias)))
     assert result.get().tolist() == [[1, 3]] * 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("stride", "counts"), [((2, 1), (3, 5)), ((1 << 62, 3), (1, 2))])
+@on_null_cuda
+def test_one_view_holds_every_window(dtype, stride, counts):
+    xp, host = GpuBackend(Place("gpu:0")).xp, np.arange(252).reshape(2, 7, 9, 2).astype(dtypes.BY_NAME[dtype])
+    images, expected = (x.transpose(0, 3, 1, 2)[:, :, ::-1] for x in (xp.asarray(host), host))
+    windows = Windows((7, 9), counts, (2, 3), stride, (0, 0), (1, 2))
+    found = on_host(windows.view(xp, images)).reshape(2, 2, 6, *counts)
+    np.testing.assert_array_equal(found, np.stack(list(windows.taps(expected)), axis=2), strict=True)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.table import Context, kernel
 from tensorwire_shared.ops.images import Sizes, per_axis
@@ -51,9 +53,20 @@ class Windows(NamedTuple):
     def unfold(self, k: Context, x: Array, fill: float = 0) -> Array:
         """(N, C, taps, *counts)."""
         out = k.xp.empty((*x.shape[:2], math.prod(self.kernel_size), *self.counts), dtype=x.dtype)
-        for tap, view in enumerate(self.taps(self.padded(k, x, fill)) if out.size else ()):
-            out[:, :, tap] = view
+        if out.size and k.xp is np:
+            for tap, view in enumerate(self.taps(self.padded(k, x, fill))):
+                out[:, :, tap] = view
+        elif out.size:  # one launch, however many taps there are
+            windows = self.view(k.xp, self.padded(k, x, fill))
+            out.reshape(windows.shape)[...] = windows
         return out
+
+    def view(self, xp: Any, padded: Array) -> Array:
+        """(N, C, *kernel_size, *counts), with no copy."""
+        sizes = *self.kernel_size, *self.counts
+        steps = zip(sizes, (*self.dilation, *self.stride), padded.strides[2:] * 2)
+        strides = [step * nbytes if n > 1 else 0 for n, step, nbytes in steps]  # a step never taken may be huge
+        return xp.lib.stride_tricks.as_strided(padded, (*padded.shape[:2], *sizes), (*padded.strides[:2], *strides))
 
     def fold(self, k: Context, unfolded: Array) -> Array:
         padded = k.xp.zeros((*unfolded.shape[:2], *self.padded_size), dtype=k.dtype)
