@@ -54,7 +54,6 @@ test-image: $(VENV)/.dev
 
 # A GPU box often has CuPy and PyTorch built for its driver, so PYTHON is used as it is if it lacks nothing.
 PLACE ?= gpu:0
-CUDA ?= cuda13
 GPU_IMPORTS := cupy, hypothesis, llvmlite, pytest_timeout, torch, xdist, tensorwire, tensorwire_server.serving
 GPU_TESTS := $(KERNEL_TESTS) tests/gpu $(addprefix tests/sdk/test_,$(addsuffix .py,deferred_errors placement random transfer views))
 SOURCE := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/shared
@@ -65,12 +64,12 @@ endif
 GPU_PYTHON := $(SOURCE) $(if $(GPU_READY),$(PYTHON),$(BIN)/python)
 
 # The benchmarks run after a failed test too, since time on a card is scarce and they check their own results.
-test-gpu: $(if $(GPU_READY),,$(VENV)/.$(CUDA))
+test-gpu: $(if $(GPU_READY),,$(VENV)/.gpu)
 	$(GPU_PYTHON) -m pytest -q --place $(PLACE) --numprocesses auto --maxprocesses 8 $(GPU_TESTS) $(ARGS); tests=$$?; \
 	$(GPU_PYTHON) benchmarks/run.py kernels --place $(PLACE) --repeats 5 --write && exit $$tests
 
-$(VENV)/.$(CUDA): $(PINS) | $(VENV)/pyvenv.cfg
-	$(INSTALL) ".[$(CUDA),torch]" hypothesis pytest pytest-timeout pytest-xdist
+$(VENV)/.gpu: $(PINS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[cuda13,torch]" hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 # ARRAY_API_TESTS may name a checkout that exists already, with its submodule.
