@@ -181,6 +181,7 @@ class Engine:
                 before, looks = marks.get((place, whole), (None, 0))
                 marks[place, whole] = mark, (looks := looks + 1 if mark == before else 0)
                 try:
+                    backend.shrink(self.pools[place].free)  # small results are charged with no look at idle storage
                     if looks == _LOOKS_BEFORE_TRIM:
                         backend.trim()
                 except Exception as error:

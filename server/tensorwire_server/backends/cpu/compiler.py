@@ -12,7 +12,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from tensorwire_server.backends.cpu.printer import Printer, Shape
 
 FEATURES: dict[str, bool] = __cpu_features__  # asking LLVM would load it at start-up
-MAX_KERNELS = 512  # the least recently used is freed
+MAX_KERNELS = 512  # beyond these, the one that was last bound to a plan longest ago is freed
 _lock = threading.Lock()  # LLVM's context is not for several threads at once
 
 
