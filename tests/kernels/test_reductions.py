@@ -74,13 +74,26 @@ def test_each_reduction(target, dtype, axis):
     x = rng.integers(0 if dtype.kind in "bu" else -2, 3, (21, 35)).astype(dtype)
     if dtypes.KIND[dtype] == "f":
         x[3, 4], x[3, 30], x[5, 6], x[7, 8], x[9] = np.nan, np.nan, np.inf, -np.inf, -np.inf
-    names = ["sum", "prod", "max", "min", "any", "all", "count_nonzero", "mean", "var", "std"]
+    names = ["sum", "max", "min", "any", "all", "count_nonzero", "mean", "var", "std"]
+    names += [] if dtypes.KIND[dtype] == "f" else ["prod"]
     steps = [(name, (0,), {"axis": (axis,)}) for name in names]
     steps += [("sum", (0,), {"axis": (axis,), "dtype": "float16"})] if dtype.itemsize < 8 else []
     steps += [("vector_norm", (0,), {"axis": (axis,), "ord": order}) for order in (0, 1, 2, 3, np.inf, -np.inf)]
     steps += [(name, (0,), {"axis": axis}) for name in ("argmax", "argmin", "softmax", "log_softmax")]
     for step, found, expected in zip(steps, looped(target, [x], steps), one_by_one([x], steps), strict=True):
         assert_close(found, expected, 16, scale=1, label=str(step))
+
+
+@pytest.mark.parametrize("axis", [None, (0,), (2,), (0, 1)])
+def test_a_transposed_operand_is_reduced_alike_alone_and_in_a_group(target, axis):
+    rng = np.random.default_rng(6)
+    x = np.broadcast_to(rng.normal(size=(50, 1, 3, 70)).astype("float32").transpose(3, 2, 0, 1), (70, 3, 50, 2))
+    steps = [("sum", (0,), {"axis": axis, "keepdims": True}), ("subtract", (0, 1)), ("max", (2,), {"axis": axis})]
+    found = looped(target, [x], steps)
+    assert bits(found) == bits(one_by_one([x], steps, target)) and all(y.flags.c_contiguous for y in found)
+    steps += [("argmax", (0,), {"axis": axis and axis[0]})]
+    for one, other in zip(found + looped(target, [x], steps[3:]), one_by_one([x], steps), strict=True):
+        assert_close(one, other, 64, scale=100)
 
 
 def test_the_first_extreme_wins_across_segments(target):

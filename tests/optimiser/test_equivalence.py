@@ -11,7 +11,13 @@ from servers import serve
 UNARY = [tw.tanh, tw.abs, tw.negative, tw.sin, tw.square, tw.nn.relu, tw.nn.gelu, tw.nn.sigmoid, tw.round, tw.sign]
 UNARY += [lambda x: tw.sqrt(abs(x)), lambda x: x * 0.3, lambda x: 2 - x, lambda x: x**3, lambda x: tw.clip(x, -1, 2)]
 UNARY += [lambda x, name=name: x.astype(name) for name in ("float16", "bfloat16", "float32", "float64")]
-UNARY += [lambda x: x[::-1], lambda x: x[:1], lambda x: x.T.copy().T, lambda x: tw.mean(x, axis=-1, keepdims=True)]
+UNARY += [
+    lambda x: x[::-1],
+    lambda x: x[:1],
+    lambda x: x.T.copy().T,
+    lambda x: x.T.sum(0)[:, None],
+    lambda x: tw.mean(x, axis=-1, keepdims=True),
+]
 UNARY += [lambda x: (x > 0).astype("int8") * 3 + x, lambda x: x + tw.random.normal(x.shape, dtype="float32")]
 UNARY += [lambda x: x.max(-1)[:, None], lambda x: tw.sum(x, 0, keepdims=True), lambda x: tw.std(x, keepdims=True)]
 UNARY += [tw.nn.softmax, tw.nn.layer_norm, tw.nn.dropout, lambda x: tw.log(abs(x) + 1), lambda x: x.argmax(0)[None] / 9]
@@ -120,3 +126,33 @@ def test_a_power_with_an_exponent_for_each_row_changes_no_bit(server, plain, sha
         with tw.connect(url):
             powers.append((tw.asarray(x) ** tw.full((shape[0], 1), 0.5)).numpy())
     np.testing.assert_array_equal(*powers)
+
+
+def test_a_small_op_lays_its_result_out_alike_in_a_loop_and_alone(server, plain):
+    x, c = np.random.default_rng(0).normal(size=(2, 100, 100))
+    found = []
+    for url in server.url, plain.url:
+        with tw.connect(url):
+            fn = tw.jit(lambda x, c: (c.T - x.mean(1, keepdims=True).astype("float32")) @ c[0])
+            found.append(fn(tw.asarray(x), tw.asarray(c, "float32")).numpy())
+    np.testing.assert_array_equal(*found)
+
+
+def test_a_group_gives_the_same_bits_before_and_after_it_is_compiled(session):
+    x = tw.asarray(np.random.default_rng(0).normal(size=(1024, 512)).astype("float32"))
+
+    def chain():
+        rows = tw.exp(x * 2).mean(-1)
+        return rows, rows[:, None], tw.tanh(x / rows[:, None])
+
+    first = tw.to_numpy(chain())
+    for _ in range(60):
+        rows, column, whole = chain()
+        tw.synchronize()
+        del column
+        rows += 0
+        assert tw.all(whole == first[2]) and tw.all(rows == first[0])
+
+
+def test_a_product_whose_factors_cancel_does_not_overflow(session):
+    assert tw.prod(tw.tile(tw.asarray([2, 0.5], "float32", device="cpu"), 4096)).item() == 1

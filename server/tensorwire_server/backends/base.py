@@ -123,6 +123,10 @@ class Backend:
     def fuse(self, group: Group) -> Fused:
         raise NotImplementedError
 
+    def runs_before_compiling(self, group: Group) -> int:
+        """How often an eager group should run op by op first. Many are seen once, where a batch happened to end."""
+        return 0
+
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
         """A new array whose bytes come from `fill`, a piece at a time."""
         raise NotImplementedError

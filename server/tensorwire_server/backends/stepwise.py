@@ -1,9 +1,27 @@
 """Running a group's kernels one after the other, on bare arrays and with no bookkeeping between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorwire_server.backends.base import Array, Fused, Group
+
+
+def _copying(view: Callable[..., Array]) -> Callable[..., Array]:
+    """Each of a group's results must have storage of its own."""
+    return lambda *operands: view(*operands).copy()
+
+
+def peak_bytes(group: Group) -> int:
+    """The most that `stepwise` holds at once, besides the operands and the results."""
+    specs, last_use, first = group.specs, group.last_uses(), len(group.inputs)
+    held: list[int] = []
+    peak = 0
+    for number, (kernel, _) in enumerate(group.steps):
+        held += [slot for slot in range(first, first + len(kernel.outputs)) if slot not in group.outputs]
+        first += len(kernel.outputs)
+        peak = max(peak, kernel.workspace + sum(specs[slot].nbytes for slot in held))
+        held = [slot for slot in held if last_use.get(slot, number) >= number]
+    return peak
 
 
 def stepwise(group: Group) -> Fused:
@@ -22,7 +40,8 @@ def stepwise(group: Group) -> Fused:
             targets.append(target)
         # A binary op, which most are, is unpacked ahead of time.
         binary = len(sources) == 2 and len(targets) == 1
-        steps.append((kernel.fn, targets[0], *sources, kernel) if binary else (kernel.fn, targets, sources, -1, kernel))
+        fn = _copying(kernel.fn) if kernel.view else kernel.fn
+        steps.append((fn, targets[0], *sources, kernel) if binary else (fn, targets, sources, -1, kernel))
     padding, results = [None] * (size - len(group.inputs)), [register[slot] for slot in group.outputs]
     program: list[Any] = steps
 

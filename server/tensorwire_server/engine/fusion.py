@@ -1,14 +1,18 @@
 """From a group of ops to the one plan that runs them."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from tensorwire_server.backends.base import Group
-from tensorwire_server.backends.stepwise import stepwise
+from tensorwire_server.backends.stepwise import peak_bytes, stepwise
 from tensorwire_server.engine.partition import Name, Node
 from tensorwire_server.engine.plans import Plan
+from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import Spec
+
+_MAX_INTERIM_BYTES = 16 * MIB
 
 
 def fuse(members: Sequence[Node[Name]], wanted: Collection[Name], cache: dict[Any, Plan]) -> Node[Name]:
@@ -48,7 +52,7 @@ def _plan(members: Sequence[tuple[Plan, tuple[int, ...]]], outputs: tuple[int, .
         )
 
     names = list(dict.fromkeys(plan.name for plan, _ in members))
-    return Plan(
+    whole = Plan(
         first.name if len(members) == 1 else f"fused({', '.join(names[:6])}{', ...' * (len(names) > 6)})",
         tuple(specs[slot] for slot in outputs),
         backend,
@@ -58,3 +62,7 @@ def _plan(members: Sequence[tuple[Plan, tuple[int, ...]]], outputs: tuple[int, .
         brief=is_quick,
         ops=len(members),
     )
+    if spaces and len(members) > 1 and (workspace := peak_bytes(group)) <= _MAX_INTERIM_BYTES:
+        whole.interim = dataclasses.replace(whole, into=backend.launch(stepwise(group)), donors=(), workspace=workspace)
+        whole.interim_runs = backend.runs_before_compiling(group)
+    return whole

@@ -17,6 +17,7 @@ from tensorwire_shared.limits import MIB
 
 SLACK_BYTES = 4 * MIB  # how much open groups may keep alive that would otherwise have been freed
 _MAX_OPS = 48  # these bound the time to compile
+_MAX_COSTLY = 12
 _MAX_READS = 16
 _MAX_REDUCTIONS = 3  # each is a further pass, which computes what came before it again
 _MAX_OPEN = 64
@@ -43,6 +44,7 @@ class _Open(Generic[Name]):
     made: dict[Name, Axes]
     reads: dict[Name, int]  # the tensors from outside, and their sizes in bytes
     reductions: int = 0
+    costly: int = 0  # ops that are more than an instruction or two
 
 
 class Partition(Generic[Name]):
@@ -101,6 +103,7 @@ class Partition(Generic[Name]):
         assert kernel is not None
         own, group = kernel.space, _Open[Name](plan.backend, kernel.space, [], {}, {})
         group.reductions = int(own is not None and bool(own.reduced))
+        group.costly = int(not kernel.cheap)
         left_out = [maker for maker in makers if not self._absorb(group, maker, node)]
         if plan.only_follows and not group.members:
             return None
@@ -123,9 +126,11 @@ class Partition(Generic[Name]):
         if group.space is not None and maker.space is not None:
             whole = maker.space if maker.space.reduced and not group.space.reduced else group.space
             reductions, reads = group.reductions + maker.reductions, len(group.reads.keys() | maker.reads.keys())
-            if reductions > _MAX_REDUCTIONS or reads >= _MAX_READS or not _fits(whole, group, maker, node):
+            costly = group.costly + maker.costly
+            is_too_long = reductions > _MAX_REDUCTIONS or reads >= _MAX_READS or costly > _MAX_COSTLY
+            if is_too_long or not _fits(whole, group, maker, node):
                 return False
-            group.space, group.reductions = whole, reductions
+            group.space, group.reductions, group.costly = whole, reductions, costly
         del self.open[maker]
         group.members += maker.members
         group.made |= maker.made

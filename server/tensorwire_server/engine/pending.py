@@ -107,6 +107,13 @@ class Pending:
         account = self._executor.accounts[plan.backend.place]
         return max(0, min(account.free, account.pool.free))
 
+    def _for_now(self, plan: Plan) -> Plan:
+        interim = plan.interim
+        if interim is None or not plan.interim_runs:
+            return plan
+        plan.interim_runs -= 1
+        return interim if interim.workspace + sum(spec.nbytes for spec in plan.outputs) <= self._free(plan) else plan
+
     def _read(self, operand: Any, cell: Cell) -> _Value:
         value = self._values.get(cell)
         if value is None:
@@ -147,7 +154,9 @@ class Pending:
             spare = frozenset(n for n, x in enumerate(node.inputs) if x.readers == reads[x] and self._is_dead(x))
             if kept:
                 spare = frozenset(n for n in spare if node.inputs[n] not in wanted)
-            computed = dict(zip(node.outputs, executor.execute(node.plan, [x.cell for x in node.inputs], spare)))
+            computed = dict(
+                zip(node.outputs, executor.execute(self._for_now(node.plan), [x.cell for x in node.inputs], spare))
+            )
             for value, old in kept.items():
                 restore(value.guard, [(computed[value].data, computed.get(old, old.cell).data)])
             results, computed = computed, {}

@@ -32,6 +32,8 @@ class Plan:
     quick: bool = False  # brief and plain
     ops: int = 1  # how many it stands for
     fusable: bool = False
+    interim: "Plan | None" = None  # a group's ops one by one, which give the same bits with nothing new to compile
+    interim_runs: int = 0  # how many more times an eager batch should use that
     control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
 
     @property

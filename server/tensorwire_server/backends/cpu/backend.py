@@ -27,6 +27,8 @@ from tensorwire_shared.specs import Spec
 
 LOOP_ELEMENTS = 1 << 12
 _FEW_ROWS = 32
+# Rough costs: to compile a simple op, to launch a loop, and to store a result and read it back.
+_COMPILE_SECONDS, _LAUNCH_SECONDS, _BYTES_PER_SECOND = 1e-3, 1e-5, 8e9
 
 
 def _pays(loop: Kernel) -> bool:
@@ -81,6 +83,12 @@ class CpuBackend(Backend):
 
     def fuse(self, group: Group) -> Fused:
         return fused(self._loops, group)
+
+    def runs_before_compiling(self, group: Group) -> int:
+        """Until that has cost about as much as compiling would."""
+        compiling = _COMPILE_SECONDS * (10 + sum(1 if kernel.cheap else 8 for kernel, _ in group.steps))
+        each_run = sum(_LAUNCH_SECONDS + kernel.outputs[0].nbytes / _BYTES_PER_SECOND for kernel, _ in group.steps[1:])
+        return int(compiling / each_run)
 
     def idle_bytes(self) -> int:
         return self._buffers.idle_bytes

@@ -134,6 +134,10 @@ class GpuBackend(Backend):
 
         return on_device
 
+    def runs_before_compiling(self, group: Group) -> int:
+        """Short groups are few, and NVRTC's results are kept on disk."""
+        return 0 if len(group.steps) <= 16 else 8
+
     def fuse(self, group: Group) -> Fused:
         return fused(self._loops, group)
 

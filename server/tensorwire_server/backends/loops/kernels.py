@@ -1,18 +1,22 @@
 """Loops as kernels: an op alone is a group of one, so it runs the code that it runs among others."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from tensorwire_server.backends.base import Array, Axes, Backend, Fused, Group, Kernel
 from tensorwire_server.backends.loops.assembly import Loop, assemble, special_numbers
 from tensorwire_server.backends.loops.elementwise import VIEWS
-from tensorwire_server.backends.loops.graph import Argument
 from tensorwire_server.backends.loops.networks import ROW_LOSSES
 from tensorwire_server.backends.loops.recipes import RECIPES, Case, Recipe, find
 from tensorwire_server.backends.loops.stages import Strategy, staged
+from tensorwire_server.backends.loops.transposed import in_memory_order, is_transposed_reduction
 from tensorwire_server.backends.reference import Context
 from tensorwire_server.backends.reference.indexing import checked
+from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.dtypes import DType
@@ -33,28 +37,12 @@ class Target(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
 
 
-class _Variant(NamedTuple):
-    """A group's launches, for some strides of its operands and some kinds of its special numbers."""
-
-    launches: list[Launch]
-    temporaries: list[tuple[tuple[int, ...], DType]]
-    checked_first: Sequence[Argument]  # a number that does not fit must fail before an operand is overwritten
-
-
 def fused(target: Target, group: Group) -> Fused:
     """Nothing is built or compiled until it first runs."""
-    specs, numbers = group.specs, special_numbers(group)
-    results = [(specs[slot].shape, specs[slot].dtype) for slot in group.outputs]
+    numbers = special_numbers(group)
     tensors = [slot for slot, spec in enumerate(group.inputs) if not spec.weak]
-    classifiers, empty = list(numbers.values()), target.empty
-    variants: dict[tuple[Hashable, ...], _Variant] = {}
-
-    def bind(operands: Sequence[Any], kinds: Sequence[Hashable]) -> _Variant:
-        loop = assemble(group, dict(zip(numbers, kinds)))
-        loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(operands) + len(results))
-        arrays = [*operands, *[None] * len(results), *[empty(*temporary) for temporary in temporaries]]
-        checked_first = loop.graph.arguments if len(loops) > 1 else []
-        return _Variant([target.bind(stage, arrays) for stage in loops], temporaries, checked_first)
+    classifiers = list(numbers.values())
+    variants: dict[tuple[Hashable, ...], Fused] = {}
 
     def run(operands: Sequence[Any], outs: Sequence[Array | None]) -> Sequence[Array]:
         kinds = [classify(operands[slot]) for slot, classify in classifiers] if classifiers else ()
@@ -63,14 +51,35 @@ def fused(target: Target, group: Group) -> Fused:
         if variant is None:
             if len(variants) >= _MAX_VARIANTS:
                 variants.clear()
-            variant = variants[key] = bind(operands, kinds)
+            variant = variants[key] = _variant(target, group, operands, dict(zip(numbers, kinds)))
+        return variant(operands, outs)
+
+    return run
+
+
+def _variant(target: Target, group: Group, like: Sequence[Any], specials: dict[tuple[int, int], Hashable]) -> Fused:
+    """The group's launches, for operands with these strides and these kinds of special numbers."""
+    for kernel, slots in group.steps:
+        if slots and slots[0] < len(like) and is_transposed_reduction(kernel, like[slots[0]]):
+            if len(group.steps) > 1:
+                return stepwise(group)
+            reduce = in_memory_order(kernel, like[0], functools.partial(loop_kernel, target))
+            return lambda operands, outs: [reduce(operands[0])]
+    specs, empty, loop = group.specs, target.empty, assemble(group, specials)
+    results = [(specs[slot].shape, specs[slot].dtype) for slot in group.outputs]
+    loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(like) + len(results))
+    samples = [*like, *[None] * len(results), *[empty(*temporary) for temporary in temporaries]]
+    launches = [target.bind(stage, samples) for stage in loops]
+    checked_first = loop.graph.arguments if len(loops) > 1 else []
+
+    def run(operands: Sequence[Any], outs: Sequence[Array | None]) -> Sequence[Array]:
         made = [empty(*result) if out is None else out for result, out in zip(results, outs)]
         arrays = [*operands, *made]
-        for temporary in variant.temporaries:
+        for temporary in temporaries:
             arrays.append(empty(*temporary))
-        for argument in variant.checked_first:
+        for argument in checked_first:  # a number that does not fit must fail before an operand is overwritten
             argument.value(operands)
-        for launch in variant.launches:
+        for launch in launches:
             launch(arrays)
         return made
 
@@ -140,4 +149,13 @@ def able_to_follow(kernel: Kernel, loop: Kernel | None = None) -> Kernel:
         kernel.recipe, kernel.space, kernel.cheap = *found, True
     elif loop is not None and loop.cheap:
         kernel.recipe, kernel.space, kernel.cheap = loop.recipe, loop.space, True
+        if loop.space is not None and len(loop.space.sizes) > 1:
+            kernel.fn = _in_c_order(kernel.fn)
     return kernel
+
+
+def _in_c_order(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """As a loop lays a result out. NumPy follows its operands, and the order of a later sum would depend on that."""
+    if isinstance(fn, np.ufunc):
+        return functools.partial(fn, order="C")
+    return lambda *operands: np.ascontiguousarray(fn(*operands))

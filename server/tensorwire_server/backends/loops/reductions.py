@@ -33,6 +33,8 @@ def _over_axes(case: Case) -> Space | None:
 
 def _accumulating(case: Case) -> Space | None:
     x, out = case.inputs[0], case.out
+    if case.name == "prod" and out.kind == "f":  # lanes would overflow where neighbouring factors cancel
+        return None
     casts_oddly = out.kind == "b" or (x.kind == "f" and out.kind != "f")
     return None if casts_oddly or (out.dtype in dtypes.HALVES and x.dtype.itemsize == 8) else _over_axes(case)
 
