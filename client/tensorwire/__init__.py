@@ -2,12 +2,13 @@
 
 from math import e, inf, nan, pi
 
-from tensorwire.tensor import Tensor  # first, since it sets the order in which the rest is loaded
+from tensorwire.tensor.base import Tensor  # first, since it sets the order in which the rest is loaded
 
 # isort: split
 from tensorwire import fft, linalg, nn, optim, random, static
 from tensorwire.autograd.function import Function
 from tensorwire.autograd.functional import grad, value_and_grad
+from tensorwire.core.session import Session, connect, current_session, synchronize
 from tensorwire.files import load, save
 from tensorwire.functions.arithmetic import (
     abs,
@@ -158,10 +159,9 @@ from tensorwire.functions.transcendental import (
 from tensorwire.inspection import __array_namespace_info__
 from tensorwire.profiling import profile
 from tensorwire.publishing import lookup, publish, published, unpublish
-from tensorwire.scope import device_guard, enable_grad, no_grad
-from tensorwire.session import Session, connect, current_session, synchronize
-from tensorwire.static.jit import jit
 from tensorwire.structured import SelectedRows, TensorArray
+from tensorwire.tensor.scope import device_guard, enable_grad, no_grad
+from tensorwire.tracing.jit import jit
 from tensorwire_shared import __version__
 from tensorwire_shared.attributes import Attribute, AttrKind
 from tensorwire_shared.dtypes import (

@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.autograd.tape import Like, gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Integers, Operand, integer, optional_integers, tensor
 from tensorwire.functions.manipulation import sliced
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.fft import Sizes, transform_sizes

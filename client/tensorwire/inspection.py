@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tensorwire.core.session import current_session
 from tensorwire.functions.data_types import isdtype
-from tensorwire.session import current_session
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.limits import MAX_RANK

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire.dispatch import apply
+from tensorwire.core.session import current_session
 from tensorwire.functions.creation import asarray
-from tensorwire.session import current_session
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.elementwise import UFUNCS
 

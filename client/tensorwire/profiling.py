@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from tensorwire.core.session import Session, current_session
 from tensorwire.files.atomic import replacing
-from tensorwire.session import Session, current_session
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, TensorwireError
 from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size

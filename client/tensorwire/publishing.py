@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from tensorwire import transfer, tree
+from tensorwire import tree
+from tensorwire.core import transfer
+from tensorwire.core.session import Session, current_session
+from tensorwire.core.values import Remote
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import scope
-from tensorwire.session import Session, current_session
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import scope
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import InvalidArgumentError, ProgramError
 from tensorwire_shared.limits import check_name

@@ -4,14 +4,14 @@ import secrets
 from numbers import Real
 from typing import Any
 
-from tensorwire.autograd.tape import no_gradient
-from tensorwire.dispatch import create
+from tensorwire.core.session import Session, current_session
 from tensorwire.functions import arguments
 from tensorwire.functions.arguments import Integers, Operand, optional_dtype
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import scope
-from tensorwire.session import Session, current_session
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import create
+from tensorwire.tensor.scope import scope
+from tensorwire.tensor.tape import no_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
 from tensorwire_shared.ops.shapes import check_broadcasts_to

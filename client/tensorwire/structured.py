@@ -7,10 +7,10 @@ from typing import Any, overload
 import numpy as np
 
 import tensorwire as tw
-from tensorwire import writes
-from tensorwire.dispatch import apply
 from tensorwire.functions.creation import to_tensor
-from tensorwire.tensor import Tensor
+from tensorwire.tensor import writes
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import OPERAND
 from tensorwire_shared.dtypes import DType, uint64

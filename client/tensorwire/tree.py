@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from tensorwire.structured import SelectedRows, TensorArray
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, LimitError, brief
 from tensorwire_shared.limits import MAX_TREE_DEPTH
 

@@ -13,8 +13,8 @@ from tensorwire_shared.errors import (
     TensorwireError,
     brief,
 )
-from tensorwire_shared.ops.registry import REQUIRED, Op, Param, find
 from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.registry import REQUIRED, Op, Param, find
 from tensorwire_shared.specs import WEAK_BY_KIND, Spec, spec_of
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
-from tensorwire.dispatch import apply
+from tensorwire.tensor.dispatch import apply
 from tensorwire_shared.errors import UnsupportedError
-from tensorwire_shared.ops.registry import OPS
+from tensorwire_shared.registry import OPS
 
 rng = np.random.default_rng(0)
 TALL, CUBE, LINE = rng.normal(size=(70, 6)), rng.normal(size=(3, 5, 40)), rng.normal(size=300)

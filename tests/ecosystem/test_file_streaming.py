@@ -68,7 +68,7 @@ tw.save(sys.argv[1], x)
 
 
 TRANSFERS = """
-tw.progress.DELAY_SECONDS = float(sys.argv[2])
+tw.core.progress.DELAY_SECONDS = float(sys.argv[2])
 tw.save(sys.argv[1], tw.ones(1 << 20))
 print("saved", file=sys.stderr, flush=True)
 tw.load(sys.argv[1])

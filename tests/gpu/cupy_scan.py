@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorwire_server.backends.cuda import backend as gpu
 from tensorwire_shared.errors import UnavailableError
-from tensorwire_shared.ops.registry import OPS
+from tensorwire_shared.registry import OPS
 
 with contextlib.suppress(UnavailableError):
     gpu.count_gpus()  # binds the back end's own reference to CuPy

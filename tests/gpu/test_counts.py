@@ -14,7 +14,7 @@ from null_child import needs_null_cuda, null_server, variables
 import tensorwire as tw
 from servers import clean_environment
 from tensorwire import nn
-from tensorwire.dispatch import apply
+from tensorwire.tensor.dispatch import apply
 from tensorwire_shared.attributes import OPERAND
 
 pytestmark = needs_null_cuda

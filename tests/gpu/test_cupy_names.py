@@ -16,7 +16,7 @@ from tensorwire_server.backends.cuda.overrides import GPU_KERNELS  # noqa: E402
 from tensorwire_server.backends.reference import KERNELS  # noqa: E402
 from tensorwire_shared import dtypes  # noqa: E402
 from tensorwire_shared.ops.elementwise import UFUNCS  # noqa: E402
-from tensorwire_shared.ops.registry import OPS  # noqa: E402
+from tensorwire_shared.registry import OPS  # noqa: E402
 
 SOURCES = dict(sources())
 

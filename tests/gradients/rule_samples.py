@@ -12,7 +12,7 @@ import numpy as np
 
 import tensorwire as tw
 from tensorwire import fft, linalg, nn
-from tensorwire.dispatch import apply, dispatch
+from tensorwire.tensor.dispatch import apply, dispatch
 
 OP_SAMPLES, COMPOSED = defaultdict(list), defaultdict(list)
 _rng = np.random.default_rng(0)

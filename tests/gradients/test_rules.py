@@ -9,8 +9,8 @@ from gradients.rule_samples import COMPOSED, OP_SAMPLES, cplx, real
 from ops.cases import CASES
 from ops.drawing import Array, Draw
 from tensorwire import linalg, nn
-from tensorwire.autograd.tape import NO_GRADIENT, REFUSED, RULES
-from tensorwire.dispatch import dispatch
+from tensorwire.tensor.dispatch import dispatch
+from tensorwire.tensor.tape import NO_GRADIENT, REFUSED, RULES
 from tensorwire_shared.errors import GradientError
 from tensorwire_shared.ops import OPS
 

@@ -13,7 +13,7 @@ import pytest
 
 import tensorwire as tw
 from tensorwire.static import cond, while_loop
-from tensorwire.static.jit import MAX_TRACES
+from tensorwire.tracing.jit import MAX_TRACES
 
 many_traces = pytest.mark.filterwarnings("ignore:.*has been traced")
 

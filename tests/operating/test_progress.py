@@ -25,7 +25,7 @@ x = tw.asarray(array)
 assert (x.numpy() == array).all()
 {after}
 """
-AT_ONCE = "import tensorwire.progress; tensorwire.progress.DELAY_SECONDS = 0"
+AT_ONCE = "import tensorwire.progress; tensorwire.core.progress.DELAY_SECONDS = 0"
 
 
 def script(url, before=AT_ONCE, after=""):
@@ -75,7 +75,7 @@ def closed_file():
 
 @pytest.mark.parametrize("stderr", [io.StringIO, closed_file, object, lambda: None])
 def test_there_is_none_without_a_terminal(session, monkeypatch, stderr):
-    monkeypatch.setattr("tensorwire.progress.DELAY_SECONDS", 0)
+    monkeypatch.setattr("tensorwire.core.progress.DELAY_SECONDS", 0)
     with contextlib.redirect_stderr(stderr()) as written:
         assert (tw.asarray(np.ones(1 << 19)).numpy() == 1).all()
     assert stderr is not io.StringIO or written.getvalue() == ""

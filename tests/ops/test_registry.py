@@ -11,7 +11,7 @@ import tensorwire as tw
 from ops.cases import CASES
 from ops.drawing import Array, Draw
 from sample_arrays import DTYPES
-from tensorwire.dispatch import dispatch
+from tensorwire.tensor.dispatch import dispatch
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops import OPS
 from tensorwire_shared.ops.elementwise import UFUNCS

@@ -7,7 +7,7 @@ import tensorwire as tw
 from gradients.finite_differences import leaves
 from servers import serve
 from tensorwire import nn
-from tensorwire.dispatch import apply
+from tensorwire.tensor.dispatch import apply
 
 pytestmark = pytest.mark.usefixtures("connected")
 attend = nn.scaled_dot_product_attention

@@ -15,8 +15,8 @@ from tensorwire_shared.blocks import Block, Instruction
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import ProtocolError
 from tensorwire_shared.ops import OPS
-from tensorwire_shared.ops.registry import REQUIRED
 from tensorwire_shared.program_file import SavedProgram, Slot
+from tensorwire_shared.registry import REQUIRED
 from tensorwire_shared.specs import WEAK, spec_from_wire, spec_of
 from tensorwire_shared.structures import DENSE
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from tensorwire import structured
 from tensorwire.autograd.shaping import filled, unbroadcast
-from tensorwire.autograd.tape import Edge, Leaf, Like, Node, like_of
-from tensorwire.dispatch import apply, local, moved
+from tensorwire.core.session import home
+from tensorwire.core.values import Remote
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import entering, grad_enabled, scope, setting
-from tensorwire.session import home
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
-from tensorwire.views import sever
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, local, moved
+from tensorwire.tensor.scope import entering, grad_enabled, scope, setting
+from tensorwire.tensor.tape import Edge, Leaf, Like, Node, like_of
+from tensorwire.tensor.views import sever
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidTypeError
 from tensorwire_shared.ops.shapes import shapes_agree

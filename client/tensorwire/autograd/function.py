@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from tensorwire.autograd.engine import cotangent, own
 from tensorwire.autograd.shaping import filled
-from tensorwire.autograd.tape import Node, link
-from tensorwire.dispatch import local
-from tensorwire.scope import grad_enabled, no_grad
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import local
+from tensorwire.tensor.scope import grad_enabled, no_grad
+from tensorwire.tensor.tape import Node, link
 from tensorwire_shared.errors import GradientError
 
 

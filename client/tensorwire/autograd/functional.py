@@ -7,11 +7,11 @@ from typing import Any
 
 from tensorwire import tree
 from tensorwire.autograd.engine import own, propagate
-from tensorwire.autograd.tape import Leaf, Node, link
-from tensorwire.dispatch import local, strong
 from tensorwire.functions.creation import to_tensor, zeros_like
-from tensorwire.scope import enable_grad, grad_enabled, setting
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import local, strong
+from tensorwire.tensor.scope import enable_grad, grad_enabled, setting
+from tensorwire.tensor.tape import Leaf, Node, link
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidTypeError
 

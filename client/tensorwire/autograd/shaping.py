@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tensorwire.autograd.tape import Like
-from tensorwire.dispatch import apply, create
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, create
+from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import normal_axes
 

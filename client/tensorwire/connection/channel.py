@@ -20,7 +20,7 @@ import msgpack
 from tensorwire.connection.endpoint import SILENCE_SECONDS, Endpoint, LinkDown
 from tensorwire.connection.links import HttpLink, Link, StreamLink, in_background, separate
 from tensorwire.connection.outage import Outage
-from tensorwire.sites import Site, describe_site
+from tensorwire.connection.sites import Site, describe_site
 from tensorwire_shared import wire
 from tensorwire_shared.errors import (
     AuthenticationError,

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import progress, tree
+from tensorwire import tree
+from tensorwire.core import progress
 from tensorwire.files import numpy_formats, safetensors
 from tensorwire.files.atomic import replacing
 from tensorwire.files.streams import Stored, send
 from tensorwire.functions.creation import asarray, host_array
-from tensorwire.scope import entering, no_grad
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import entering, no_grad
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, TensorwireError
 from tensorwire_shared.places import Layout
 

@@ -7,10 +7,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tensorwire import transfer
-from tensorwire.dispatch import destination
+from tensorwire.core import transfer
 from tensorwire.functions.placement import to_numpy
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import destination
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.limits import MIB

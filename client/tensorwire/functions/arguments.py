@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, ProgramError, brief
 

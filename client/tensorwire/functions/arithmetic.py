@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand, integer, tensor
-from tensorwire.tensor import Tensor
-from tensorwire.views import take_view
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.views import take_view
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 import tensorwire as tw
-from tensorwire import transfer
-from tensorwire.autograd.tape import gradient, no_gradient
-from tensorwire.dispatch import apply, create, destination, local, moved, strong
+from tensorwire.core import transfer
 from tensorwire.functions.arguments import (
     Integers,
     Operand,
@@ -18,8 +16,10 @@ from tensorwire.functions.arguments import (
     optional_integer,
     tensor,
 )
-from tensorwire.scope import grad_enabled, scope
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, create, destination, local, moved, strong
+from tensorwire.tensor.scope import grad_enabled, scope
+from tensorwire.tensor.tape import gradient, no_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.errors import (

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tensorwire.autograd.tape import gradient
 from tensorwire.functions.arguments import Operand, tensor
 from tensorwire.functions.creation import asarray
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.tape import gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, brief

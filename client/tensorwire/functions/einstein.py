@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, filled
-from tensorwire.autograd.tape import Like, gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient
 from tensorwire_shared.ops.linalg import parse_einsum, unused_labels
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 import tensorwire as tw
-from tensorwire import writes
 from tensorwire.autograd.shaping import filled
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply, local
 from tensorwire.functions.arguments import Operand, along, integer, offset, tensor
 from tensorwire.functions.creation import host_array, to_tensor
-from tensorwire.tensor import Tensor
-from tensorwire.views import root_of, step_of, take_view, view_of
+from tensorwire.tensor import writes
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, local
+from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.views import root_of, step_of, take_view, view_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block

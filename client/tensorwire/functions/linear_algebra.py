@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.autograd.tape import Like, gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand, integer, integers, tensor
 from tensorwire.functions.creation import to_tensor
-from tensorwire.tensor import Tensor
-from tensorwire.views import take_view
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.views import take_view
 from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops.shapes import agree, check_rank, known, normal_axes, normal_axis, shapes_agree
 

@@ -1,9 +1,9 @@
 """Elementwise comparisons, tests and bit operations."""
 
-from tensorwire.autograd.tape import no_gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import no_gradient
 
 no_gradient("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 no_gradient("isfinite", "isinf", "isnan", "signbit")

@@ -7,13 +7,13 @@ import numpy as np
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import expand, reshape_as
-from tensorwire.autograd.tape import Like, gradient, no_gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Integers, Operand, along, integer, integers, optional_integers, tensor
 from tensorwire.functions.creation import to_tensor
 from tensorwire.functions.indexing import WHOLE, getitem
-from tensorwire.tensor import Tensor
-from tensorwire.views import reshapes_as_view, take_view
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient, no_gradient
+from tensorwire.tensor.views import reshapes_as_view, take_view
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops import shapes
 from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis

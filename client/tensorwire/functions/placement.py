@@ -3,13 +3,15 @@
 from typing import Any, TypeVar
 
 import tensorwire as tw
-from tensorwire import transfer, tree, writes
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply, destination, dispatch
+from tensorwire import tree
+from tensorwire.core import transfer
 from tensorwire.functions.arguments import tensor
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import scope
-from tensorwire.tensor import Tensor
+from tensorwire.tensor import writes
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, destination, dispatch
+from tensorwire.tensor.scope import scope
+from tensorwire.tensor.tape import gradient
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.places import Layout, Place

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import tensorwire as tw
-from tensorwire.autograd.tape import gradient, no_gradient
-from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Integers, Operand, along, integer, optional_integer, tensor
 from tensorwire.functions.indexing import put_along_axis
 from tensorwire.functions.statistical import reduce
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.tape import gradient, no_gradient
 
 no_gradient("argmax", "argmin", "argsort", "count_nonzero", "nonzero", "searchsorted", "isin")
 

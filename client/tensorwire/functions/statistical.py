@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, expand, filled, restore_axes
-from tensorwire.autograd.tape import Like, gradient, no_gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Integers, Operand, integer, optional_dtype, optional_integers, tensor
 from tensorwire.functions.creation import to_tensor
 from tensorwire.functions.manipulation import sliced
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient, no_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis, product, resized

@@ -4,10 +4,10 @@ import math
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import gradient
 
 
 def sqrt(x: Operand, /) -> Tensor:

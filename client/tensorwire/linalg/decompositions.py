@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Operand
 from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.linalg.solvers import identity, solve
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.tape import gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import known
 

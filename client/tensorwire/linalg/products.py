@@ -5,15 +5,15 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import filled, restore_axes
-from tensorwire.autograd.tape import Like, gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
 from tensorwire.functions.linear_algebra import pair
 from tensorwire.functions.statistical import Axes, extreme_gradient, reduce, widened
 from tensorwire.linalg.decompositions import svdvals
 from tensorwire.linalg.solvers import default_cutoff
-from tensorwire.tensor import Tensor
-from tensorwire.views import take_view
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.views import take_view
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops.shapes import check_rank

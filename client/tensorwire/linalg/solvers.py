@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Operand, integer, tensor
 from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.functions.statistical import widened
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.tape import gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.ops.shapes import check_rank, known

@@ -3,11 +3,11 @@
 import math
 
 import tensorwire as tw
-from tensorwire.autograd.tape import gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand, integer
 from tensorwire.functions.statistical import widened
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import gradient
 from tensorwire_shared.errors import InvalidArgumentError, brief
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import filled, unbroadcast
-from tensorwire.autograd.tape import gradient, is_recorded, joint_gradient
-from tensorwire.dispatch import apply, dispatch, strong
 from tensorwire.functions.arguments import Operand, integer
 from tensorwire.functions.statistical import widened
 from tensorwire.nn.activations import softmax_gradient
 from tensorwire.nn.images import tensors
 from tensorwire.nn.layers import dropout
 from tensorwire.random import next_key
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch, strong
+from tensorwire.tensor.tape import gradient, is_recorded, joint_gradient
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.shapes import check_rank
 

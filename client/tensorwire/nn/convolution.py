@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, expand
-from tensorwire.autograd.tape import Like, joint_gradient
-from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Integers, Operand, integer, integers
 from tensorwire.nn.images import batched, layout_of, tensors
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.tape import Like, joint_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.images import Sizes, per_axis

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import filled, reshape_as
-from tensorwire.autograd.tape import Like, gradient, is_recorded
-from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
 from tensorwire.functions.creation import to_tensor
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.tape import Like, gradient, is_recorded
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.images import Sizes

@@ -4,15 +4,15 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, filled
-from tensorwire.autograd.tape import Like, gradient
-from tensorwire.dispatch import apply
 from tensorwire.functions.arguments import Operand, integer, tensor
 from tensorwire.functions.linear_algebra import right_gradient
 from tensorwire.functions.statistical import widened
 from tensorwire.nn.activations import softmax
 from tensorwire.random import next_key
 from tensorwire.structured import SelectedRows
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.tape import Like, gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire.autograd.shaping import filled
-from tensorwire.autograd.tape import Like, joint_gradient
-from tensorwire.dispatch import apply, dispatch
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
 from tensorwire.functions.creation import to_tensor
 from tensorwire.functions.statistical import count, widened
-from tensorwire.scope import no_grad
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.scope import no_grad
+from tensorwire.tensor.tape import Like, joint_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.shapes import check_kind, check_rank, known, normal_axes, shapes_agree

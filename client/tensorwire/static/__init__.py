@@ -1,9 +1,9 @@
 """Static programs: ops are recorded instead of sent, and the server runs the whole of them by id."""
 
-from tensorwire.scope import device_guard
 from tensorwire.static.control_flow import cond, while_loop
 from tensorwire.static.executor import Executor
 from tensorwire.static.program import Program, data, default_main_program, gradients, program_guard
+from tensorwire.tensor.scope import device_guard
 
 __all__ = [
     "Executor",

@@ -5,12 +5,12 @@ from typing import Any
 
 from tensorwire import tree
 from tensorwire.autograd.engine import dense, own, propagate
-from tensorwire.autograd.tape import REFUSED, Node, link
-from tensorwire.dispatch import destination, dispatch, moved, strong
 from tensorwire.functions.creation import asarray, to_tensor, zeros_like
-from tensorwire.scope import entering, grad_enabled, no_grad, scope
 from tensorwire.static.region import FixedFloat, Region, symbol
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import destination, dispatch, moved, strong
+from tensorwire.tensor.scope import entering, grad_enabled, no_grad, scope
+from tensorwire.tensor.tape import REFUSED, Node, link
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.dtypes import promote

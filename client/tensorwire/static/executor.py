@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorwire import random, transfer, tree, writes
-from tensorwire.dispatch import moved
+from tensorwire import random, tree
+from tensorwire.core import transfer
+from tensorwire.core.session import Session, current_session
+from tensorwire.core.values import Remote
 from tensorwire.functions.creation import asarray, host_array
 from tensorwire.functions.placement import to_numpy
-from tensorwire.scope import entering, no_grad, scope
-from tensorwire.session import Session, current_session
 from tensorwire.static.program import Program, default_main_program
 from tensorwire.structured import SelectedRows, TensorArray
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
-from tensorwire.views import sever_views
+from tensorwire.tensor import writes
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import moved
+from tensorwire.tensor.scope import entering, no_grad, scope
+from tensorwire.tensor.views import sever_views
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, OutOfRangeError, ProgramError, TensorwireError, brief
 from tensorwire_shared.places import Place

@@ -8,19 +8,20 @@ from typing import Any
 
 import msgpack
 
-from tensorwire import transfer, tree
+from tensorwire import tree
 from tensorwire.autograd.functional import as_list, gradients_of
+from tensorwire.core import transfer
+from tensorwire.core.session import Session
+from tensorwire.core.values import Remote, Value
 from tensorwire.files.atomic import replacing
 from tensorwire.functions.arguments import integer
-from tensorwire.scope import entering, scope
-from tensorwire.session import Session
 from tensorwire.static.listing import listing
 from tensorwire.static.region import Region
 from tensorwire.static.runner import Runner
 from tensorwire.structured import SelectedRows, TensorArray
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote, Value
-from tensorwire.views import root_of
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import entering, scope
+from tensorwire.tensor.views import root_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.blocks import Block, Instruction, prune
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief

@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwire import transfer, tree
-from tensorwire.autograd.tape import Edge, Leaf
-from tensorwire.dispatch import dispatch
-from tensorwire.scope import entering, grad_enabled, setting
-from tensorwire.session import Session
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote, Value
-from tensorwire.views import View, attach, replay, root_of, view_of
+from tensorwire import tree
+from tensorwire.core import transfer
+from tensorwire.core.session import Session
+from tensorwire.core.values import Remote, Value
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import dispatch
+from tensorwire.tensor.scope import entering, grad_enabled, setting
+from tensorwire.tensor.tape import Edge, Leaf
+from tensorwire.tensor.views import View, attach, replay, root_of, view_of
 from tensorwire_shared.blocks import Block, Instruction, prune
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import LimitError, ProgramError

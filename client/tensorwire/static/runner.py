@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorwire.dispatch import emit
-from tensorwire.session import Session
-from tensorwire.sites import site_of
-from tensorwire.values import Remote, Value
+from tensorwire.connection.sites import site_of
+from tensorwire.core.session import Session
+from tensorwire.core.values import Remote, Value
+from tensorwire.tensor.dispatch import emit
 from tensorwire_shared import dtypes
 from tensorwire_shared.binding import bind_run
 from tensorwire_shared.blocks import Block

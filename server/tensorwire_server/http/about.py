@@ -10,7 +10,7 @@ from tensorwire_shared import __version__, limits, wire
 from tensorwire_shared.attributes import Attribute, AttrKind
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.ops import OPS
-from tensorwire_shared.ops.registry import REQUIRED, Param
+from tensorwire_shared.registry import REQUIRED, Param
 
 router = APIRouter(tags=["server"])
 _LIMITS = {name.lower(): value for name, value in vars(limits).items() if name.startswith(("MAX_", "IDLE_"))}

@@ -32,8 +32,8 @@ from tensorwire_shared.errors import (
     from_code,
 )
 from tensorwire_shared.limits import MAX_BODY_BYTES, MAX_JSON_ELEMENTS, MIB, format_size
-from tensorwire_shared.ops.registry import find
 from tensorwire_shared.places import CPU, Layout, Place
+from tensorwire_shared.registry import find
 from tensorwire_shared.specs import WEAK, Spec, spec_of, to_literal
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY, check_rows, check_selected_rows
 

@@ -18,6 +18,6 @@ from tensorwire_shared.ops import (  # noqa: F401
     reductions,
     searching,
 )
-from tensorwire_shared.ops.registry import OPS, Op
+from tensorwire_shared.registry import OPS, Op
 
 __all__ = ["OPS", "Op"]

@@ -6,7 +6,6 @@ from typing import Any
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
-from tensorwire_shared.ops.registry import FLAG, GRADIENTS, Param, Result, op
 from tensorwire_shared.ops.shapes import (
     agree,
     broadcast,
@@ -19,6 +18,7 @@ from tensorwire_shared.ops.shapes import (
     promoted,
     resized,
 )
+from tensorwire_shared.registry import FLAG, GRADIENTS, Param, Result, op
 from tensorwire_shared.specs import WEAK, Spec, spec_of
 
 _WEIGHTS = {"scale": Param(AttrKind.FLOAT64), "is_causal": FLAG}

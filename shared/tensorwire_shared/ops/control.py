@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import ProgramError
-from tensorwire_shared.ops.registry import PLACE, Param, op
 from tensorwire_shared.ops.shapes import shapes_agree
 from tensorwire_shared.places import Place
+from tensorwire_shared.registry import PLACE, Param, op
 from tensorwire_shared.specs import WEAK, Spec
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops import images
 from tensorwire_shared.ops.images import Sizes, per_axis
-from tensorwire_shared.ops.registry import FLAG, GRADIENTS, Param, op
 from tensorwire_shared.ops.shapes import agree, check_kind, check_rank, check_shape, chosen, known, promoted
+from tensorwire_shared.registry import FLAG, GRADIENTS, Param, op
 from tensorwire_shared.specs import Shape, Spec, spec_of
 
 _PLAIN = {"stride": images.ONES, "padding": images.ZEROS, "dilation": images.ONES, "groups": Param(AttrKind.INT32, 1)}

@@ -7,8 +7,8 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
-from tensorwire_shared.ops.registry import OPTIONAL_DTYPE, PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.places import Place
+from tensorwire_shared.registry import OPTIONAL_DTYPE, PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import Shape, Spec
 

@@ -9,8 +9,8 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from tensorwire_shared.ops.registry import FLAG, Param, Result, op
 from tensorwire_shared.ops.shapes import broadcast, check_kind, promoted
+from tensorwire_shared.registry import FLAG, Param, Result, op
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import Spec
 

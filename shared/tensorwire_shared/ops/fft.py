@@ -3,8 +3,8 @@
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.registry import AXES, Param, Result, op
 from tensorwire_shared.ops.shapes import check_kind, known, normal_axes
+from tensorwire_shared.registry import AXES, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec
 
 _PARAMS = {

@@ -6,9 +6,9 @@ from typing import TypeAlias
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.registry import FLAG, Param, Result, op
 from tensorwire_shared.ops.shapes import check_kind, check_rank, check_shape, shapes_agree
 from tensorwire_shared.places import Layout
+from tensorwire_shared.registry import FLAG, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec, spec_of
 
 Sizes: TypeAlias = tuple[int, ...]  # one for each spatial axis, or one for them all

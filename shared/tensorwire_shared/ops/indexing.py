@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND, AttrKind
 from tensorwire_shared.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
-from tensorwire_shared.ops.registry import AXIS, Param, Result, op
 from tensorwire_shared.ops.shapes import broadcast, check_broadcasts_to, normal_axis, resized
+from tensorwire_shared.registry import AXIS, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec
 
 WRITABLE_VIEWS = frozenset(("getitem", "reshape", "permute_dims", "real", "imag"))

@@ -7,8 +7,8 @@ from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops import images
 from tensorwire_shared.ops.images import Sizes
-from tensorwire_shared.ops.registry import FLAG, Param, op
 from tensorwire_shared.ops.shapes import check_kind, check_rank, check_shape
+from tensorwire_shared.registry import FLAG, Param, op
 from tensorwire_shared.specs import Shape, Spec, spec_of
 
 KEEP = -1  # in `size`, for an axis that stays as it is

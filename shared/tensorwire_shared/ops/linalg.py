@@ -9,8 +9,8 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, LimitError, LinAlgError, brief
-from tensorwire_shared.ops.registry import FLAG, Param, Result, op
 from tensorwire_shared.ops.shapes import agree, broadcast, check_broadcasts_to, check_rank, promoted
+from tensorwire_shared.registry import FLAG, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.registry import AXES, PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.ops.shapes import (
     agree,
     check_broadcasts_to,
@@ -21,6 +20,7 @@ from tensorwire_shared.ops.shapes import (
     total,
 )
 from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.registry import AXES, PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import Shape, Spec, spec_of
 

@@ -3,7 +3,6 @@
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.registry import AXIS, FLAG, Param, Result, op
 from tensorwire_shared.ops.shapes import (
     agree,
     check_broadcasts_to,
@@ -13,6 +12,7 @@ from tensorwire_shared.ops.shapes import (
     promoted,
     shapes_agree,
 )
+from tensorwire_shared.registry import AXIS, FLAG, Param, Result, op
 from tensorwire_shared.specs import Spec
 
 

@@ -6,8 +6,8 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.reductions import Axes, reduced
-from tensorwire_shared.ops.registry import AXES, Param, Result, op
 from tensorwire_shared.ops.shapes import check_broadcasts_to, check_kind, promoted, shapes_agree
+from tensorwire_shared.registry import AXES, Param, Result, op
 from tensorwire_shared.specs import Spec
 
 _PARAMS = {"axis": AXES, "eps": Param(AttrKind.FLOAT64, 1e-5), "centred": Param(AttrKind.BOOL, True)}

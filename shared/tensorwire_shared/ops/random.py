@@ -9,8 +9,8 @@ from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from tensorwire_shared.ops.creation import FLOAT_DTYPE
-from tensorwire_shared.ops.registry import PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.ops.shapes import check_kind
+from tensorwire_shared.registry import PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import WEAK, Shape, Spec
 

@@ -6,8 +6,8 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.registry import AXES, AXIS, FLAG, OPTIONAL_DTYPE, Param, Result, op
 from tensorwire_shared.ops.shapes import check_broadcasts_to, normal_axes, normal_axis
+from tensorwire_shared.registry import AXES, AXIS, FLAG, OPTIONAL_DTYPE, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec
 
 _OVER = {"axis": AXES, "keepdims": FLAG}

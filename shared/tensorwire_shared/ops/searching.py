@@ -3,8 +3,8 @@
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.registry import AXIS, FLAG, Param, Result, op
 from tensorwire_shared.ops.shapes import check_kind, check_rank, normal_axis, resized
+from tensorwire_shared.registry import AXIS, FLAG, Param, Result, op
 from tensorwire_shared.specs import Spec
 
 _ORDER = {"axis": AXIS, "descending": FLAG}

@@ -15,7 +15,7 @@ from tensorwire_server.backends.cluster.kernels import CLUSTER_KERNELS, REMEDY
 from tensorwire_server.backends.cluster.tasks import OnChunks
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnsupportedError
-from tensorwire_shared.ops.registry import OPS
+from tensorwire_shared.registry import OPS
 from tensorwire_shared.specs import Spec
 
 COPIES = frozenset(("assign", "copy_to", "set_layout"))

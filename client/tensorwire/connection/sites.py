@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 Site: TypeAlias = tuple[int, CodeType, int]  # the id of the op's result, and where it was issued
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def site_of(id: int, skip: int = 1) -> Site:

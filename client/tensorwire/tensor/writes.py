@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire.autograd.tape import Leaf
-from tensorwire.dispatch import apply, dispatch, local, moved
-from tensorwire.scope import grad_enabled, scope
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
-from tensorwire.views import Step, block_of, make_stale, replay, root_of, sever_views, view_of
+from tensorwire.core.values import Remote
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, dispatch, local, moved
+from tensorwire.tensor.scope import grad_enabled, scope
+from tensorwire.tensor.tape import Leaf
+from tensorwire.tensor.views import Step, block_of, make_stale, replay, root_of, sever_views, view_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS
 from tensorwire_shared.calls import common_place

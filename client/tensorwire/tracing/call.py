@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import random, tree, writes
+from tensorwire import random, tree
 from tensorwire.autograd.engine import own
-from tensorwire.autograd.tape import Leaf
-from tensorwire.dispatch import strong
-from tensorwire.scope import entering, grad_enabled, scope, setting
-from tensorwire.session import Session
-from tensorwire.static.containers import Containers
+from tensorwire.core.session import Session
 from tensorwire.static.region import Capture, ProxyLeaf, Region
-from tensorwire.static.traced import Traced
-from tensorwire.tensor import Tensor
-from tensorwire.views import root_of, view_of
+from tensorwire.tensor import writes
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import strong
+from tensorwire.tensor.scope import entering, grad_enabled, scope, setting
+from tensorwire.tensor.tape import Leaf
+from tensorwire.tensor.views import root_of, view_of
+from tensorwire.tracing.containers import Containers
+from tensorwire.tracing.replay import Traced
 from tensorwire_shared.attributes import ELLIPSIS
 from tensorwire_shared.errors import InvalidTypeError, ProgramError
 from tensorwire_shared.specs import WEAK

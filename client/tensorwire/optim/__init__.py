@@ -8,9 +8,9 @@ import tensorwire as tw
 from tensorwire import tree
 from tensorwire.autograd.engine import dense
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import no_grad, scope
 from tensorwire.structured import SelectedRows
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import no_grad, scope
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidArgumentError, InvalidTypeError
 

@@ -24,9 +24,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from tensorwire.scope import grad_enabled
-from tensorwire.tensor import Tensor
-from tensorwire.values import Value
+from tensorwire.core.values import Value
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import grad_enabled
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import GradientError
 from tensorwire_shared.specs import Spec

@@ -7,7 +7,7 @@ import tensorwire as tw
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 
 if TYPE_CHECKING:
-    from tensorwire.tensor import Tensor
+    from tensorwire.tensor.base import Tensor
 
 
 def _sizes(given: tuple[Any, ...]) -> Any:
@@ -77,7 +77,7 @@ class NumpyMethods:
         return tw.swapaxes(self, axis1, axis2)
 
     def ravel(self: Any, order: str = "C") -> "Tensor":
-        from tensorwire.views import reshapes_as_view
+        from tensorwire.tensor.views import reshapes_as_view
 
         x = self.T if _is_fortran(order) else self
         return tw.reshape(x, -1, copy=not reshapes_as_view(x, (-1,), contiguous=True) or None)

@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from tensorwire.session import Session
-from tensorwire.tensor import Tensor
-from tensorwire.views import root_of
+from tensorwire.core.session import Session
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.views import root_of
 
 _MAX_NAMES = 20_000
 _MAX_ITEMS = 2_000  # of one container, so that a data set does not use up the search

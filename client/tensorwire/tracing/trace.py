@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorwire import tree
-from tensorwire.autograd.tape import Leaf
-from tensorwire.scope import scope
-from tensorwire.session import Session
-from tensorwire.static.compiled import Compiled
-from tensorwire.static.outer_names import OuterNames
+from tensorwire.core.session import Session
 from tensorwire.static.region import Capture, Number, Region
-from tensorwire.tensor import Tensor
-from tensorwire.views import Step, View, attach, view_of
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import scope
+from tensorwire.tensor.tape import Leaf
+from tensorwire.tensor.views import Step, View, attach, view_of
+from tensorwire.tracing.call import Compiled
+from tensorwire.tracing.outer_names import OuterNames
 from tensorwire_shared.errors import ProgramError
 
 

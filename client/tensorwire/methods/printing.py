@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tensorwire import transfer
-from tensorwire.dispatch import apply
-from tensorwire.scope import entering, no_grad
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
+from tensorwire.core import transfer
+from tensorwire.core.values import Remote
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.scope import entering, no_grad
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import TensorwireError
 from tensorwire_shared.places import Layout

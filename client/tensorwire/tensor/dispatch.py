@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwire.autograd import tape
-from tensorwire.scope import EAGER, entering, scope
-from tensorwire.session import Session, current_session
-from tensorwire.sites import site_of
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote, Value
+from tensorwire.connection.sites import site_of
+from tensorwire.core.session import Session, current_session
+from tensorwire.core.values import Remote, Value
+from tensorwire.tensor import tape
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import EAGER, entering, scope
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import InvalidArgumentError, OutOfRangeError, ProgramError, UnsupportedError
-from tensorwire_shared.ops.registry import find
 from tensorwire_shared.places import Place
+from tensorwire_shared.registry import find
 from tensorwire_shared.specs import WEAK, Spec, spec_from_wire, to_literal
 
 _MAX_ENTRIES = 8192

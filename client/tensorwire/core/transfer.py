@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import progress
 from tensorwire.connection.channel import Upload
-from tensorwire.scope import scope
-from tensorwire.session import Session
-from tensorwire.sites import site_of
-from tensorwire.values import Remote, Value
+from tensorwire.connection.sites import site_of
+from tensorwire.core import progress
+from tensorwire.core.session import Session
+from tensorwire.core.values import Remote, Value
+from tensorwire.tensor.scope import scope
 from tensorwire_shared import wire
 from tensorwire_shared.errors import InvalidArgumentError, OutOfMemoryError, ProgramError, ProtocolError
 from tensorwire_shared.limits import MIB, format_size

@@ -5,11 +5,11 @@ from typing import Any
 
 from tensorwire import tree
 from tensorwire.autograd.engine import propagate
-from tensorwire.autograd.tape import Leaf, Node, link
-from tensorwire.scope import entering, grad_enabled
 from tensorwire.static.region import Region
 from tensorwire.static.runner import Runner
-from tensorwire.tensor import Tensor
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import entering, grad_enabled
+from tensorwire.tensor.tape import Leaf, Node, link
 
 
 class Traced:

@@ -10,14 +10,14 @@ import numpy as np
 
 from tensorwire import tree
 from tensorwire.autograd.functional import differentiating
+from tensorwire.core.session import Session, current_session, home
+from tensorwire.core.values import Remote
 from tensorwire.functions.creation import to_tensor
-from tensorwire.scope import grad_enabled, scope, setting
-from tensorwire.session import Session, current_session, home
-from tensorwire.static.compiled import NUMBERS, kind_of
 from tensorwire.static.region import FixedFloat
-from tensorwire.static.tracing import FloatsRead, Trace, argument_names, name_of
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.scope import grad_enabled, scope, setting
+from tensorwire.tracing.call import NUMBERS, kind_of
+from tensorwire.tracing.trace import FloatsRead, Trace, argument_names, name_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, ProgramError, brief
 

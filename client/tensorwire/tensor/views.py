@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorwire.dispatch import apply, local, moved, strong
-from tensorwire.scope import EAGER, entering, grad_enabled, scope, setting
-from tensorwire.tensor import Tensor
-from tensorwire.values import Remote, Value
+from tensorwire.core.values import Remote, Value
+from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.dispatch import apply, local, moved, strong
+from tensorwire.tensor.scope import EAGER, entering, grad_enabled, scope, setting
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block, Instruction
 from tensorwire_shared.calls import Call

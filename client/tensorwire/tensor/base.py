@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorwire.methods import NumpyMethods
-from tensorwire.values import Remote, Value
+from tensorwire.methods.numpy_like import NumpyMethods
+from tensorwire.core.values import Remote, Value
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.shapes import known
@@ -15,7 +15,7 @@ from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.specs import Shape
 
 if TYPE_CHECKING:
-    from tensorwire.autograd.tape import Edge, Hook, Node
+    from tensorwire.tensor.tape import Edge, Hook, Node
     from tensorwire.structured import SelectedRows
 
 _Binary = Callable[["Tensor", Any], "Tensor"]
@@ -299,9 +299,15 @@ class Tensor(NumpyMethods):
 
 
 # These need the class above, and it needs them only when its methods run.
-from tensorwire.dispatch import apply, local  # noqa: E402  # isort: skip
-from tensorwire import interop, printing, structured, transfer, views, writes  # noqa: E402
-from tensorwire.autograd import engine, tape  # noqa: E402
+from tensorwire.tensor.dispatch import apply, local  # noqa: E402  # isort: skip
+from tensorwire import interop
+from tensorwire.methods import printing
+from tensorwire import structured
+from tensorwire.core import transfer
+from tensorwire.tensor import views
+from tensorwire.tensor import writes
+from tensorwire.autograd import engine
+from tensorwire.tensor import tape
 from tensorwire.functions import creation, data_types, indexing, placement  # noqa: E402
 from tensorwire_shared.scalar import Scalar  # noqa: E402
 

@@ -1,0 +1,1 @@
+"""Functions that are traced into programs."""
