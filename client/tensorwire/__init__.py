@@ -2,13 +2,12 @@
 
 from math import e, inf, nan, pi
 
-from tensorwire.tensor.base import Tensor  # first, since it sets the order in which the rest is loaded
-
-# isort: split
 from tensorwire import fft, linalg, nn, optim, random, static
+from tensorwire import methods as methods
 from tensorwire.autograd.function import Function
 from tensorwire.autograd.functional import grad, value_and_grad
-from tensorwire.core.session import Session, connect, current_session, synchronize
+from tensorwire.core.current import connect, current_session, synchronize
+from tensorwire.core.session import Session
 from tensorwire.files import load, save
 from tensorwire.functions.arithmetic import (
     abs,
@@ -47,7 +46,6 @@ from tensorwire.functions.creation import (
     full,
     full_like,
     linspace,
-    meshgrid,
     ones,
     ones_like,
     tril,
@@ -80,6 +78,7 @@ from tensorwire.functions.logic import (
     logical_xor,
     not_equal,
     signbit,
+    where,
 )
 from tensorwire.functions.manipulation import (
     broadcast_arrays,
@@ -88,6 +87,7 @@ from tensorwire.functions.manipulation import (
     concat,
     expand_dims,
     flip,
+    meshgrid,
     moveaxis,
     pad,
     permute_dims,
@@ -115,7 +115,6 @@ from tensorwire.functions.searching import (
     unique_counts,
     unique_inverse,
     unique_values,
-    where,
 )
 from tensorwire.functions.statistical import (
     all,
@@ -160,6 +159,7 @@ from tensorwire.inspection import __array_namespace_info__
 from tensorwire.profiling import profile
 from tensorwire.publishing import lookup, publish, published, unpublish
 from tensorwire.structured import SelectedRows, TensorArray
+from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.scope import device_guard, enable_grad, no_grad
 from tensorwire.tracing.jit import jit
 from tensorwire_shared import __version__

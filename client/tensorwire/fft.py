@@ -5,13 +5,16 @@
 
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
 from tensorwire.functions.arguments import Integers, Operand, integer, optional_integers, tensor
-from tensorwire.functions.manipulation import sliced
+from tensorwire.functions.arithmetic import conj
+from tensorwire.functions.creation import arange
+from tensorwire.functions.logic import where
+from tensorwire.functions.manipulation import pad, roll, sliced
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.fft import Sizes, transform_sizes
@@ -74,14 +77,14 @@ def hfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str = "backw
 
 def ihfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
     """The inverse of `hfft`."""
-    return tw.conj(rfftn(x, n, axis, _opposite(norm)))
+    return conj(rfftn(x, n, axis, _opposite(norm)))
 
 
 def _resized(g: Tensor, axis: int, size: int) -> Tensor:
     missing = size - g.shape[axis]
     if missing <= 0:
         return sliced(g, axis, None, size) if missing else g
-    return tw.pad(g, [(0, missing * (n == axis)) for n in range(g.ndim)])
+    return pad(g, [(0, missing * (n == axis)) for n in range(g.ndim)])
 
 
 def _register_gradient(name: str, adjoint: str) -> None:
@@ -89,8 +92,8 @@ def _register_gradient(name: str, adjoint: str) -> None:
         s, axes = transform_sizes(name, x_like.shape, s, axes)
         g = apply(adjoint, g, s=s, axes=axes, norm=_opposite(norm))
         if name == "irfftn":  # every frequency but 0 and the Nyquist one also stands for its negative
-            bins = tw.arange(g.shape[axes[-1]], device=g.place)[(...,) + (None,) * (g.ndim - 1 - axes[-1])]
-            g = tw.where((bins == 0) | (2 * bins == s[-1]), g, 2 * g)
+            bins = arange(g.shape[axes[-1]], device=g.place)[(...,) + (None,) * (g.ndim - 1 - axes[-1])]
+            g = where((bins == 0) | (2 * bins == s[-1]), g, 2 * g)
         for axis in axes:
             g = _resized(g, axis, x_like.shape[axis])
         return g
@@ -113,17 +116,17 @@ def _frequencies(counts: Tensor, n: int, d: float, dtype: Any) -> Tensor:
 
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: object = None) -> Tensor:
     """The frequencies of `fft` for `n` samples that are `d` apart."""
-    return _frequencies(ifftshift(tw.arange(-(n // 2), (n + 1) // 2, device=device)), n, d, dtype)
+    return _frequencies(ifftshift(arange(-(n // 2), (n + 1) // 2, device=device)), n, d, dtype)
 
 
 def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: object = None) -> Tensor:
     """The frequencies of `rfft` for `n` samples that are `d` apart."""
-    return _frequencies(tw.arange(n // 2 + 1, device=device), n, d, dtype)
+    return _frequencies(arange(n // 2 + 1, device=device), n, d, dtype)
 
 
 def _shifted(x: Tensor, axes: Integers | None, direction: int) -> Tensor:
     chosen = normal_axes(optional_integers(axes), x.ndim)
-    return tw.roll(x, [direction * (integer(x.shape[axis]) // 2) for axis in chosen], chosen)
+    return roll(x, [direction * (integer(x.shape[axis]) // 2) for axis in chosen], chosen)
 
 
 def fftshift(x: Operand, /, axes: Integers | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorwire.core.session import current_session
+from tensorwire.core.current import current_session
 from tensorwire.functions.data_types import isdtype
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire.core.session import current_session
+from tensorwire.core.current import current_session
 from tensorwire.functions.creation import asarray
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply

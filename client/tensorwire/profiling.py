@@ -4,9 +4,7 @@ import contextlib
 import json
 import linecache
 import os
-import site
 import sys
-import sysconfig
 import threading
 import time
 from collections import Counter
@@ -14,9 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from tensorwire.core.session import Session, current_session
+from tensorwire.connection.sites import is_library
+from tensorwire.core.current import current_session
+from tensorwire.core.session import Session
 from tensorwire.files.atomic import replacing
-from tensorwire_shared import dtypes
+from tensorwire_shared import dtypes, instructions
+from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import InvalidArgumentError, TensorwireError
 from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
 from tensorwire_shared.specs import Spec
@@ -42,7 +43,7 @@ def _totals(events: Iterable[Event]) -> dict[str, Total]:
     for event in events:
         calls, seconds = totals.get(event.name, (0, 0.0))
         totals[event.name] = Total(calls + 1, seconds + event.seconds)
-    return dict(sorted(totals.items(), key=lambda pair: -pair[1].seconds))
+    return dict(sorted(totals.items(), key=lambda pair: pair[1].seconds, reverse=True))
 
 
 def _package(frame: FrameType) -> str:
@@ -68,8 +69,6 @@ class Profile:
         self.op_events: list[Event] = []
         self.wait_events: list[Event] = []
         self._own_package = _package(next(_callers()))
-        folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-        self._libraries = ("<frozen ", *(folder + os.sep for folder in folders))
         self.started = time.perf_counter()
 
     @property
@@ -87,7 +86,7 @@ class Profile:
         own = (
             frame
             for frame in _callers()
-            if _package(frame) == self._own_package or not frame.f_code.co_filename.startswith(self._libraries)
+            if _package(frame) == self._own_package or not is_library(frame.f_code.co_filename)
         )
         frame = next(own, None) or next(_callers())
         return f"{frame.f_code.co_filename}:{frame.f_lineno or frame.f_code.co_firstlineno}"
@@ -96,8 +95,8 @@ class Profile:
         seconds, thread = time.perf_counter() - started, threading.current_thread().name
         self.wait_events.append(Event(self._line(), thread, started - self.started, seconds))
 
-    def record_op(self, name: str, attrs: dict[str, Any], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
-        if name in _NOT_PROMOTING or attrs.get("dtype") is not None or outputs[0].dtype != dtypes.float64:
+    def record_op(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+        if call.name in _NOT_PROMOTING or call.attrs.get("dtype") is not None or outputs[0].dtype != dtypes.float64:
             return
         if any(spec.dtype == dtypes.float32 for spec in inputs):
             self.promotions[self._line()] += 1
@@ -159,19 +158,20 @@ def profile(session: Session | None = None) -> Iterator[Profile]:
     session = session or current_session()
     if session.profile:
         raise InvalidArgumentError("this session is being profiled already")
-    session.ask([("profile", next(session.ids), True)], counts=False, raises=False)
-    result = session.profile = Profile()
-    session.entries.clear()  # ops that are cached take a short cut that reports nothing
+    session.ask([instructions.Profile(next(session.ids), True)], counts=False, raises=False)
+    result = Profile()
     try:
+        session.profile = result
+        session.inferences.clear()  # ops that are cached take a short cut that reports nothing
         yield result
     except BaseException:
         result.seconds = time.perf_counter() - result.started
         with contextlib.suppress(TensorwireError):
-            session.submit(("profile", next(session.ids), None))
+            session.submit(instructions.Profile(next(session.ids), None))
         raise
     finally:
         session.profile = None
-        session.entries.clear()
-    (events,) = session.ask([("profile", next(session.ids), False)], counts=False, raises=False)
+        session.inferences.clear()
+    (events,) = session.ask([instructions.Profile(next(session.ids), False)], counts=False, raises=False)
     result.seconds = time.perf_counter() - result.started
     result.op_events = [Event(name, place, max(0, start), seconds) for name, place, start, seconds in events]

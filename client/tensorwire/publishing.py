@@ -4,15 +4,16 @@ from typing import Any
 
 from tensorwire import tree
 from tensorwire.core import transfer
-from tensorwire.core.session import Session, current_session
-from tensorwire.core.values import Remote
-from tensorwire.functions.creation import to_tensor
+from tensorwire.core.current import current_session
+from tensorwire.core.session import Handle, Session
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.scope import scope
-from tensorwire_shared import dtypes, wire
+from tensorwire_shared import wire
 from tensorwire_shared.errors import InvalidArgumentError, ProgramError
+from tensorwire_shared.instructions import Lookup, Publish, Published, Sync, Unpack, Unpublish
 from tensorwire_shared.limits import check_name
-from tensorwire_shared.specs import spec_from_wire, spec_of
+from tensorwire_shared.specs import spec_from_wire
 
 
 def publish(name: str, value: Any) -> None:
@@ -31,31 +32,32 @@ def publish(name: str, value: Any) -> None:
         raise InvalidArgumentError(f"only 64-bit integers and valid text can be stored: {error}") from None
     values = [to_tensor(leaf)._value for leaf in leaves]
     session = transfer.session_holding(values) if values else current_session()
-    _change(session, "publish", name, packed, [value.id for value in values])
+    _change(session, Publish(next(session.ids), name, packed, tuple(value.id for value in values)))
 
 
 def lookup(name: str) -> Any:
     """What is published under a name, as tensors of the current session. Nothing is copied or downloaded."""
     session = current_session()
-    held = Remote(next(session.ids), spec_of((), dtypes.bool_), session)
-    ((plain, specs),) = session.ask([("lookup", held.id, check_name(name, "a published name"))])
-    values = [Remote(next(session.ids), spec_from_wire(spec), session) for spec in specs]
-    session.ask([("unpack", next(session.ids), held.id, [value.id for value in values])])
+    held = Handle(session)
+    ((plain, specs),) = session.ask([Lookup(held.id, check_name(name, "a published name"))])
+    values = [session.new_value(spec_from_wire(spec)) for spec in specs]
+    session.ask([Unpack(next(session.ids), held.id, tuple(value.id for value in values))])
     return tree.from_plain(wire.unpack(plain), list(map(Tensor, values)))
 
 
 def unpublish(name: str) -> None:
     """Remove a name. Tensors that were looked up from it stay usable."""
-    _change(current_session(), "unpublish", check_name(name, "a published name"))
+    session = current_session()
+    _change(session, Unpublish(next(session.ids), check_name(name, "a published name")))
 
 
-def _change(session: Session, query: str, *fields: Any) -> None:
+def _change(session: Session, query: Publish | Unpublish) -> None:
     """An earlier op's failure is raised first, so that a call that raises has changed nothing."""
-    session.ask([("sync", next(session.ids))], counts=False)
-    session.ask([(query, next(session.ids), *fields)], raises=False)
+    session.ask([Sync(next(session.ids))], counts=False)
+    session.ask([query], raises=False)
 
 
 def published() -> list[str]:
     """This user's published names, sorted."""
     session = current_session()
-    return list(session.ask([("published", next(session.ids))])[0])
+    return list(session.ask([Published(next(session.ids))])[0])

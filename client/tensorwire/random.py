@@ -4,14 +4,15 @@ import secrets
 from numbers import Real
 from typing import Any
 
-from tensorwire.core.session import Session, current_session
+from tensorwire.core.current import current_session
+from tensorwire.core.session import Session
 from tensorwire.functions import arguments
 from tensorwire.functions.arguments import Integers, Operand, optional_dtype
-from tensorwire.functions.creation import to_tensor
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import create
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.ops import create
+from tensorwire.tensor.rules import no_gradient
 from tensorwire.tensor.scope import scope
-from tensorwire.tensor.tape import no_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
 from tensorwire_shared.ops.shapes import check_broadcasts_to
@@ -42,19 +43,11 @@ def set_state(state: Any) -> None:
     current_session().random_state = parts[0], parts[1]
 
 
-def advance(session: Session, draws: int) -> tuple[int, int]:
-    """Take the next keys."""
-    with session.write_lock:
-        start, counter = session.random_state
-        session.random_state = start, counter + draws
-    return start, counter
-
-
 def next_key(near: Tensor | None = None) -> tuple[Any, ...]:
     if (region := scope.get().region) is not None:
         return region.next_key()
     owner = None if near is None else near._value.owner
-    return advance(owner if isinstance(owner, Session) else current_session(), 1)
+    return (owner if isinstance(owner, Session) else current_session()).take_keys(1)
 
 
 def _stretched(name: str, shape: Integers, first: Any, second: Any, dtype: Any, device: object) -> Tensor:

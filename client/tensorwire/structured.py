@@ -6,11 +6,12 @@ from typing import Any, overload
 
 import numpy as np
 
-import tensorwire as tw
-from tensorwire.functions.creation import to_tensor
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.copies import copies_on, downloaded
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.ops import create, zeros_as
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import OPERAND
 from tensorwire_shared.dtypes import DType, uint64
@@ -60,11 +61,11 @@ class TensorArray(MutableSequence[Tensor]):
         self._items.insert(index, to_tensor(value))
 
     def copy_to(self, place: object, blocking: bool = True) -> "TensorArray":
-        return tw.copy_to(self, place, blocking)
+        return self.of_parts(copies_on(place, self._items, blocking))
 
     def numpy(self) -> list[Any]:
         """Each item as an array, in one round trip."""
-        return list(tw.to_numpy(self))
+        return downloaded(self._items)
 
     def __repr__(self) -> str:
         return f"TensorArray([{', '.join(f'{item.dtype}{list(item.shape)}' for item in self._items)}])"
@@ -114,12 +115,18 @@ class SelectedRows:
 
     def merge(self) -> "SelectedRows":
         """The same tensor with each row once, in ascending order. This waits, to learn how many there are."""
-        rows, rank = tw.unique_inverse(self.rows)
+        rows, _, rank, _ = dispatch("unique_all", [self.rows], {})
         return self.of_parts(rows, self.of_parts(rank, self.value, rows.shape[0]).to_dense(), self.height)
 
     def to_dense(self) -> Tensor:
         value = to_tensor(self.value)
-        return apply("scatter_add", tw.zeros_like(value, shape=self.shape), value, self._keys(), index=(OPERAND,))
+        return apply(
+            "scatter_add",
+            create("zeros", None, near=value, shape=self.shape, dtype=value.dtype),
+            value,
+            self._keys(),
+            index=(OPERAND,),
+        )
 
     def add_into(self, target: Tensor) -> Tensor:
         """`target += self`, in time proportional to the rows."""
@@ -131,15 +138,16 @@ class SelectedRows:
 
     def row_totals(self) -> Tensor:
         """For each entry, the sum of all the entries of its row. Unlike `merge`, this does not wait."""
-        slots = tw.searchsorted(tw.sort(self.rows), self.rows)
-        return tw.scatter_add(tw.zeros_like(self.value), slots, self.value)[slots]
+        slots, value = apply("searchsorted", apply("sort", self.rows), self.rows), to_tensor(self.value)
+        return apply("scatter_add", zeros_as(value), value, slots, index=(OPERAND,))[slots]
 
     def _keys(self) -> Tensor:
         """Unsigned, so that a negative row is out of range instead of counting from the end."""
         return to_tensor(self.rows).astype(uint64, copy=False)
 
     def copy_to(self, place: object, blocking: bool = True) -> "SelectedRows":
-        return tw.copy_to(self, place, blocking)
+        rows, value = copies_on(place, [self.rows, self.value], blocking)
+        return self.of_parts(rows, value, self.height)
 
     def numpy(self) -> Any:
         """The dense form, as an array."""
@@ -157,7 +165,8 @@ class SelectedRows:
         if not isinstance(other, SelectedRows):
             return self.to_dense() + other
         self._matching(other)
-        return self.of_parts(tw.concat([self.rows, other.rows]), tw.concat([self.value, other.value]), self.height)
+        rows, value = apply("concat", self.rows, other.rows, axis=0), apply("concat", self.value, other.value, axis=0)
+        return self.of_parts(rows, value, self.height)
 
     def __sub__(self, other: Any) -> Any:
         return self + -other

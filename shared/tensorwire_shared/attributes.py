@@ -1,11 +1,12 @@
 """Typed attributes: the arguments of an op that are not tensors."""
 
 import enum
+import functools
 import numbers
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -58,9 +59,17 @@ class Var:
 
 
 class BlockBase:
-    """What an attribute needs of a block. The real class holds ops, which hold attributes."""
+    """What an attribute needs of a block. The one real class holds ops, which hold attributes."""
 
     __slots__ = ()
+    real: ClassVar[type["BlockBase"]]
+
+    def __init_subclass__(cls) -> None:
+        BlockBase.real = cls
+
+    @classmethod
+    def from_wire(cls, fields: Any, depth: int = 0) -> "BlockBase":
+        raise NotImplementedError
 
     def to_wire(self) -> Any:
         raise NotImplementedError
@@ -199,9 +208,7 @@ class Attribute:
         if element is AttrKind.SCALAR:
             decode = Scalar.from_wire
         elif element is AttrKind.BLOCK:
-            from tensorwire_shared.blocks import Block
-
-            decode = lambda item: Block.from_wire(item, depth + 1)  # noqa: E731
+            decode = functools.partial(BlockBase.real.from_wire, depth=depth + 1)
         else:
             return cls(value, kind)
         many = kind in ELEMENT_KIND and isinstance(value, tuple)

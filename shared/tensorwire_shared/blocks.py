@@ -110,7 +110,8 @@ class Block(BlockBase):
             match op:
                 case [int(number), tuple(inputs), tuple(outputs), place] if 0 <= number < len(calls):
                     for operand in inputs:
-                        from_literal(operand) if isinstance(operand, tuple) else use(operand)
+                        check = from_literal if isinstance(operand, tuple) else use
+                        check(operand)
                     place = None if place is None else Place(place)
                     ops.append(Instruction(calls[number], inputs, tuple(map(define, outputs)), place))
                 case _:

@@ -25,9 +25,9 @@ class Call:
         self.name = name
         self.attributes: dict[str, Attribute] = {}
         self.attrs: dict[str, Any] = {}  # plain and hashable values, defaults included
-        for key in given.keys() - self.op.params.keys():
+        if unknown := given.keys() - self.op.params.keys():
             takes = ", ".join(self.op.params) or "none"
-            raise InvalidArgumentError(f"{name}: there is no attribute {brief(key)}; it takes {takes}")
+            raise InvalidArgumentError(f"{name}: there is no attribute {brief(unknown.pop())}; it takes {takes}")
         for key, param in self.op.params.items():
             value = given.get(key)
             if value is None:

@@ -19,7 +19,8 @@ from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.places import Layout, Place
 
 Shape: TypeAlias = tuple[Any, ...]  # of int, or None for a size that a program learns when it runs
-Literal: TypeAlias = tuple[Any, ...]  # a Python number as an operand: (value,) or (real, imag)
+Literal: TypeAlias = tuple[Number, ...]  # a Python number as an operand: (value,) or (real, imag)
+WireSpec: TypeAlias = tuple[str, Shape, str | None, str | None]  # the dtype, shape, place and layout
 
 
 class Spec:
@@ -51,7 +52,7 @@ class Spec:
         self.known = None not in shape
         self.size: int = math.prod(shape) if self.known else 0
         self.nbytes = self.size * dtype.itemsize
-        self.wire = (dtypes.NAME[dtype], shape, place and str(place), None if weak else layout.value)
+        self.wire: WireSpec = (dtypes.NAME[dtype], shape, place and str(place), None if weak else layout.value)
 
     def at(self, place: Place | None) -> "Spec":
         return self if self.weak or place == self.place else spec_of(self.shape, self.dtype, place, self.layout)

@@ -16,6 +16,7 @@ from servers import clean_environment
 from tensorwire import nn
 from tensorwire.tensor.dispatch import apply
 from tensorwire_shared.attributes import OPERAND
+from tensorwire_shared.instructions import Describe
 
 pytestmark = needs_null_cuda
 MULTIPROCESSORS = 132
@@ -38,7 +39,7 @@ def asked(device):
             tw.synchronize()
             events.read()
             result, last = work(), tw.asarray(0, device="cpu")
-            session.ask([("describe", next(session.ids), last._value.id)])  # waits for the batch, but for no device
+            session.ask([Describe(next(session.ids), last._value.id)])  # waits for the batch, but for no device
             del result
             return events.read()
 

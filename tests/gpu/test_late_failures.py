@@ -13,6 +13,7 @@ from null_child import Events
 import tensorwire as tw
 from servers import serve
 from tensorwire import nn
+from tensorwire_shared.instructions import Describe
 
 GOOD, BAD = [0, 2, 2], [1, 7, 9]
 
@@ -40,7 +41,7 @@ def observed(late, place, scenario, *arguments):
         events.read()
         tensors = scenario(lambda x: tw.asarray(x, device=place), *arguments)
         last = tw.zeros(1)
-        session.ask([("describe", next(session.ids), last._value.id)], raises=False)  # waits for no device
+        session.ask([Describe(next(session.ids), last._value.id)], raises=False)  # waits for no device
         waits = len(events.read()["wait"])
         return outcome(tw.synchronize), [outcome(x.tolist) for x in tensors], waits
 

@@ -10,7 +10,7 @@ from ops.cases import CASES
 from ops.drawing import Array, Draw
 from tensorwire import linalg, nn
 from tensorwire.tensor.dispatch import dispatch
-from tensorwire.tensor.tape import NO_GRADIENT, REFUSED, RULES
+from tensorwire.tensor.rules import NO_GRADIENT, REFUSED, RULES
 from tensorwire_shared.errors import GradientError
 from tensorwire_shared.ops import OPS
 

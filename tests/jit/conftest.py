@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 import tensorwire as tw
@@ -32,6 +34,8 @@ def same_as_eager(any_session):
 
 @pytest.fixture
 def op_by_op(caplog):
-    """Gives the reasons for which calls have run op by op so far."""
+    """Gives the reasons for which calls have run op by op so far. Without this fixture, one that does fails."""
     caplog.set_level("INFO", "tensorwire")
-    return lambda: [message for message in caplog.messages if "runs op by op" in message]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* runs op by op")
+        yield lambda: [message for message in caplog.messages if "runs op by op" in message]

@@ -89,7 +89,7 @@ def test_inputs_that_share_elements_with_a_written_one_run_op_by_op(same_as_eage
     assert len(op_by_op()) == 3
 
 
-def test_assigning_another_shape_leaves_views_the_old_value(same_as_eager):
+def test_assigning_another_shape_leaves_views_the_old_value(same_as_eager, op_by_op):
     def scenario(jit):
         x = tw.arange(3.0)
         last = x[2:]

@@ -210,9 +210,11 @@ def test_a_program_is_sent_once_and_a_run_is_one_round_trip(any_session, program
         (count,) = tw.static.while_loop(lambda i: i < n, lambda i: i + 1, [0])
         double = count * 2
     sent, submit = [], any_session.submit
-    monkeypatch.setattr(any_session, "submit", lambda item, *rest: (sent.append(item[0]), submit(item, *rest))[1])
+    monkeypatch.setattr(
+        any_session, "submit", lambda item, *rest: (sent.append(type(item).__name__), submit(item, *rest))[1]
+    )
     assert [run(count, n=50), run(count, double, n=3), run(double, n=0)] == [[50], [3, 6], [0]]
-    assert (sent.count("define"), any_session.stats().round_trips) == (1, 3)
+    assert (sent.count("Define"), any_session.stats().round_trips) == (1, 3)
 
 
 def test_what_is_not_needed_is_not_run(program, run):

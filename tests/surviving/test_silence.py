@@ -12,8 +12,8 @@ import pytest
 import tensorwire as tw
 from relay import Relay
 from surviving.harness import LEASE, PATIENCE, noise, state_of, until
-from tensorwire.core.session import home
-from tensorwire.tensor.scope import setting
+from tensorwire.core.context import setting
+from tensorwire.core.current import home
 
 MIB = 1 << 20
 

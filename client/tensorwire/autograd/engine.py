@@ -6,13 +6,15 @@ from typing import Any
 
 from tensorwire import structured
 from tensorwire.autograd.shaping import filled, unbroadcast
-from tensorwire.core.session import home
-from tensorwire.core.values import Remote
-from tensorwire.functions.creation import to_tensor
+from tensorwire.core.context import setting
+from tensorwire.core.current import home
+from tensorwire.core.session import Remote
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, local, moved
-from tensorwire.tensor.scope import entering, grad_enabled, scope, setting
-from tensorwire.tensor.tape import Edge, Leaf, Like, Node, like_of
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.ops import local, moved
+from tensorwire.tensor.scope import entering, grad_enabled, scope
+from tensorwire.tensor.tape import Edge, Leaf, Like, Node, like_of, node_of
 from tensorwire.tensor.views import sever
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidTypeError
@@ -28,8 +30,8 @@ def set_stop_gradient(x: Tensor, stop: bool) -> None:
 
 
 def set_grad(x: Tensor, grad: Any) -> None:
-    if x._edge is not None and isinstance(x._edge[0], Leaf):
-        x._edge[0].grad = None if grad is None else own(cotangent(grad, like_of(x._value), "a gradient"))
+    if isinstance(leaf := node_of(x), Leaf):
+        leaf.grad = None if grad is None else own(cotangent(grad, like_of(x._value), "a gradient"))
     elif grad is not None:
         raise GradientError("only a leaf that needs a gradient has a grad to set")
 
@@ -75,18 +77,18 @@ def _cast(grad: Tensor, like: Like, rule: str | None) -> Tensor:
     return grad if region is not None and region.floating else moved(grad, like.place)
 
 
-def step(node: Node, grads: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def step(node: Node[Any], grads: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     if node.saved is None:
         raise GradientError(
             f"the saved tensors of {node.name} were freed by an earlier backward pass; pass retain_graph=True to it"
         )
-    results = node.backward([dense(g) for g in grads], wanted)
+    results = node.backward(node.saved, [dense(g) for g in grads], wanted)
     return [
         _conform(g, like, node.name) if w and g is not None else None for g, like, w in zip(results, node.likes, wanted)
     ]
 
 
-def _leading_to(targets: Collection[Edge], roots: Sequence[Node]) -> set[Node]:
+def _leading_to(targets: Collection[Edge], roots: Sequence[Node[Any]]) -> set[Node[Any]]:
     """The nodes from which a gradient can reach one of the targets."""
     earliest = min((node.order for node, _ in targets), default=0)
     seen, stack = set(roots), list(roots)
@@ -95,7 +97,7 @@ def _leading_to(targets: Collection[Edge], roots: Sequence[Node]) -> set[Node]:
             if edge is not None and edge[0] not in seen and edge[0].order > earliest:
                 seen.add(edge[0])
                 stack.append(edge[0])
-    leading: set[Node] = set()
+    leading: set[Node[Any]] = set()
     for node in sorted(seen, key=lambda node: node.order):
         if any(edge is not None and (edge in targets or edge[0] in leading) for edge in node.edges):
             leading.add(node)
@@ -106,8 +108,8 @@ def propagate(
     outputs: Sequence[Tensor], grads: Sequence[Any], targets: Collection[Edge] | None, retain: bool, create_graph: bool
 ) -> dict[Edge, Any]:
     """The gradients that reach the `targets`, or every leaf. An output's gradient defaults to ones."""
-    pending: dict[Node, dict[int, Any]] = {}
-    heap: list[tuple[int, int, Node]] = []
+    pending: dict[Node[Any], dict[int, Any]] = {}
+    heap: list[tuple[int, int, Node[Any]]] = []
     found: dict[Edge, Any] = {}
 
     def send(edge: Edge, grad: Any) -> None:
@@ -135,7 +137,8 @@ def propagate(
                         seen = cotangent(replacement, _like(seen), "a hook's result")
                     arrived[slot] = seen
             for slot in arrived:
-                if isinstance(node, Leaf) if targets is None else (node, slot) in targets:
+                is_sought = isinstance(node, Leaf) if targets is None else (node, slot) in targets
+                if is_sought:
                     found[node, slot] = own(arrived[slot], create_graph)
             if isinstance(node, Leaf) or (leading is not None and node not in leading):
                 continue

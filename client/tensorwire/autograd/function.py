@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tensorwire.autograd.engine import cotangent, own
 from tensorwire.autograd.shaping import filled
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import local
+from tensorwire.tensor.ops import local
 from tensorwire.tensor.scope import grad_enabled, no_grad
-from tensorwire.tensor.tape import Node, link
+from tensorwire.tensor.tape import Gradients, Node, link
 from tensorwire_shared.errors import GradientError
 
 
@@ -34,16 +34,21 @@ class Context:
         self._materialize = materialize
 
 
-class _FunctionNode(Node):
+class _Saved(NamedTuple):
+    context: Context
+    result_slots: list[int | None]  # for each saved tensor, which result it is
+
+
+class _FunctionNode(Node[_Saved]):
     function: type["Function"]
     arguments: list[bool]  # which positional arguments were tensors
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
-        saved, result_slots = self.saved
-        context = copy.copy(saved)
+    def backward(self, saved: _Saved, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
+        context = copy.copy(saved.context)
         # A saved result gets its history only now: holding it all along would be a reference cycle.
         context.saved_tensors = tuple(
-            x if slot is None else Tensor(x._value, (self, slot)) for x, slot in zip(saved.saved_tensors, result_slots)
+            x if slot is None else Tensor(x._value, (self, slot))
+            for x, slot in zip(context.saved_tensors, saved.result_slots)
         )
         if context._materialize:
             grads = [filled("zeros", like) if g is None else g for g, like in zip(grads, self.out_likes)]
@@ -86,11 +91,13 @@ class Function:
         results = [Tensor(local(x)._value) if isinstance(x, Tensor) else x for x in given]
         outputs = [x for x in results if isinstance(x, Tensor)]
         if grad_enabled.get() and any(context.needs_input_grad):
-            node = _FunctionNode(cls.__name__, inputs, outputs)
+            saved = _Saved(context, [])
+            node = _FunctionNode(cls.__name__, inputs, outputs, saved)
             node.function, node.arguments = cls, [isinstance(x, Tensor) for x in args]
             constant = [any(x is c for c in context._constant) for x in given if isinstance(x, Tensor)]
             link(node, [None if is_constant else out for out, is_constant in zip(outputs, constant)])
             slots = {out._value: slot for slot, out in enumerate(outputs) if out._edge is not None}
-            node.saved = context, [None if x is None or x._edge else slots.get(x._value) for x in context.saved_tensors]
+            for x in context.saved_tensors:
+                saved.result_slots.append(None if x is None or x._edge else slots.get(x._value))
             context._constant = []
         return tuple(results) if several else results[0]

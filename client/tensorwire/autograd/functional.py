@@ -7,11 +7,12 @@ from typing import Any
 
 from tensorwire import tree
 from tensorwire.autograd.engine import own, propagate
-from tensorwire.functions.creation import to_tensor, zeros_like
+from tensorwire.core.context import setting
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import local, strong
-from tensorwire.tensor.scope import enable_grad, grad_enabled, setting
-from tensorwire.tensor.tape import Leaf, Node, link
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.ops import local, strong, zeros_as
+from tensorwire.tensor.scope import enable_grad, grad_enabled
+from tensorwire.tensor.tape import Gradients, Leaf, Node, link
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidTypeError
 
@@ -30,7 +31,7 @@ def gradients_of(
 ) -> list[Any]:
     """One gradient for each input, or None where there is none."""
     if not isinstance(grads, list | tuple):
-        grads = [grads] * (len(outputs) if grads is None else 1)
+        grads = [None] * len(outputs) if grads is None else [grads]
     if len(grads) != len(outputs):
         raise GradientError(f"there are {len(outputs)} outputs, and {len(grads)} gradients for them")
     found = propagate(outputs, grads, {x._edge for x in inputs if x._edge is not None}, retain, create_graph)
@@ -65,8 +66,8 @@ def grad(
     return results
 
 
-class _Identity(Node):
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
+class _Identity(Node[tuple[()]]):
+    def backward(self, saved: tuple[()], grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
         return grads
 
 
@@ -76,7 +77,7 @@ def _watched(x: Any, nested: bool) -> Tensor:
         raise InvalidTypeError("a bool tensor cannot have a gradient")
     watched = Tensor(source._value, (Leaf(guarded=False), 0))
     if nested and source._edge is not None:
-        link(_Identity("value_and_grad", [source], [watched]), [watched])
+        link(_Identity("value_and_grad", [source], [watched], ()), [watched])
     return watched
 
 
@@ -93,9 +94,8 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= n < len(args) for n in positions) or len({n % len(args) for n in positions}) < len(
-            positions
-        ):
+        named = {n % len(args) for n in positions if -len(args) <= n < len(args)}
+        if len(named) < len(positions):
             raise GradientError(f"argnums={argnums} must name different ones of the {len(args)} positional arguments")
         nested = differentiating.get() and grad_enabled.get()
         leaves, structure = tree.flatten(tuple(args[n] for n in positions))
@@ -112,7 +112,7 @@ def value_and_grad(
             got = f"the shape {value.shape}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise GradientError(f"value_and_grad needs a function whose value is a tensor of one element, not {got}")
         grads = gradients_of([local(value)], inputs, None, nested, nested)
-        grads = tree.unflatten(structure, [zeros_like(x) if g is None else g for g, x in zip(grads, inputs)])
+        grads = tree.unflatten(structure, [zeros_as(x) if g is None else g for g, x in zip(grads, inputs)])
         if not nested:
             result = tree.map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, result)
         return result, grads[0] if isinstance(argnums, int) else grads

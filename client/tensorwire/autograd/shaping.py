@@ -3,7 +3,8 @@
 from typing import Any
 
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, create
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.ops import create
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import normal_axes

@@ -20,8 +20,9 @@ import msgpack
 from tensorwire.connection.endpoint import SILENCE_SECONDS, Endpoint, LinkDown
 from tensorwire.connection.links import HttpLink, Link, StreamLink, in_background, separate
 from tensorwire.connection.outage import Outage
-from tensorwire.connection.sites import Site, describe_site
+from tensorwire.connection.sites import Site, describe_line
 from tensorwire_shared import wire
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import (
     AuthenticationError,
     LimitError,
@@ -30,6 +31,7 @@ from tensorwire_shared.errors import (
     TensorwireError,
     UnsupportedError,
 )
+from tensorwire_shared.instructions import Encoded, Failure, Reply
 from tensorwire_shared.limits import MAX_HEADER_BYTES, MAX_UNACKNOWLEDGED, MIB
 from tensorwire_shared.specs import Spec
 
@@ -41,6 +43,8 @@ _GIVE_WAY_SECONDS = 0.25
 
 # Reads the data that follows a reply's header, given its results. It is called afresh after each reconnection.
 Download = Callable[[Sequence[Any], wire.Fill], Sequence[Any]]
+
+cancel_listeners: list[Callable[[], None]] = []  # told when any session's queued ops may have been cancelled
 
 
 class Upload(NamedTuple):
@@ -63,11 +67,11 @@ class Channel:
     def __init__(
         self, endpoint: Endpoint, path: str, transport: str, lease: float, server_exited: Callable[[], bool]
     ) -> None:
-        self.queue: list[Any] = []
+        self.queue: list[Encoded] = []
         self.sites: list[Site] = []
         self.ids = itertools.count(1)
-        self.failures: list[tuple[Any, int]] = []  # not yet raised: a failure, and how many came with it
-        self.failed_at: dict[int, str] = {}
+        self.failures: list[tuple[Failure, int]] = []  # not yet raised: a failure, and how many came with it
+        self.failed_at: Cache[int | None, str] = Cache(_MAX_REMEMBERED_FAILURES)
         self._answered_sites: deque[Site] = deque(maxlen=_MAX_REMEMBERED_SITES)
         self.dead: TensorwireError | None = None
         self.patience = lease  # seconds for which to keep reconnecting
@@ -93,7 +97,7 @@ class Channel:
             self.transport = "http"
 
     def exchange(
-        self, queries: Sequence[Any], uploads: Sequence[Upload] = (), download: Download | None = None
+        self, queries: Sequence[Encoded], uploads: Sequence[Upload] = (), download: Download | None = None
     ) -> Sequence[Any]:
         """Send what is queued and the queries, and wait for their results."""
         try:
@@ -174,6 +178,8 @@ class Channel:
     def cancel(self) -> None:
         """Cancel everything issued so far. If the request is lost, the next link or heartbeat carries the same word."""
         self._cancelled = next(self.ids)
+        for listener in cancel_listeners:
+            listener()
 
         def request() -> None:
             with contextlib.suppress(LinkDown, TensorwireError), contextlib.closing(separate(self._endpoint)) as own:
@@ -227,8 +233,9 @@ class Channel:
         if self.dead is not None:
             self.check()
         while count > _MAX_INSTRUCTIONS:
-            self._seal(_MAX_INSTRUCTIONS)
-            count -= _MAX_INSTRUCTIONS
+            part = self._cut_near(_MAX_INSTRUCTIONS)
+            self._seal(part)
+            count -= part
         instructions, number = self.queue[:count], self.sealed + 1
         count = len(instructions)
         instructions += queries
@@ -238,7 +245,7 @@ class Channel:
             if not count or (count == 1 and not queries):
                 del self.queue[:count]
                 raise LimitError(f"one instruction may take {MAX_HEADER_BYTES // MIB} MiB")
-            half = (count + 1) // 2
+            half = self._cut_near((count + 1) // 2)
             self._seal(half)
             return self._seal(count - half, queries, uploads, download)
         batch = _Batch()
@@ -250,6 +257,11 @@ class Channel:
         self._held_bytes += nbytes
         del self.queue[:count], self.sites[:sites]
         return batch
+
+    def _cut_near(self, count: int) -> int:
+        """Where a batch can end, at or before `count`, without parting an op from the releases that follow it."""
+        ends = (n for n in range(count, 0, -1) if n >= len(self.queue) or type(self.queue[n]) is not int)
+        return next(ends, count)
 
     def _pump(self) -> None:
         """Send every sealed batch and read the replies that are due, reconnecting for as long as it takes."""
@@ -296,7 +308,7 @@ class Channel:
     def _read_replies(self, link: Link, until: int) -> None:
         link.until = until
         while self._answered < until:
-            number, following, failed, results = self._reader.header()
+            number, following, failed, results = Reply._make(self._reader.header())
             if number != self._answered + 1:
                 raise ProtocolError(f"expected the reply to batch {self._answered + 1}, not {number}")
             batch = self._batches[number]
@@ -321,13 +333,14 @@ class Channel:
         self._held_bytes -= nbytes
         del self._batches[number]
 
-    def _locate(self, failure: Any, other_origins: Sequence[int]) -> tuple[Any, int]:
+    def _locate(self, encoded: Sequence[Any], other_origins: Sequence[int]) -> tuple[Failure, int]:
         """Remember the line that issued each failed op. A GPU may report one of a batch that has been answered."""
-        origins = {failure[0], *other_origins}
+        failure = Failure._make(encoded)
+        origins = {failure.origin, *other_origins}
         for sites in [self._answered_sites, *(batch.sites for batch in self._batches.values()), self.sites[:]]:
-            self.failed_at.update((site[0], describe_site(site)) for site in sites if site[0] in origins)
-        while len(self.failed_at) > _MAX_REMEMBERED_FAILURES:
-            del self.failed_at[next(iter(self.failed_at))]
+            for id, code, offset in sites:
+                if id in origins:
+                    self.failed_at.put(id, describe_line(code, offset))
         return failure, 1 + len(other_origins)
 
     def _connect(self) -> Link:

@@ -1,7 +1,11 @@
 """The user's line behind an op. It is kept as a code object and an offset, since a line number is slow to find."""
 
+import functools
 import os
+import site
 import sys
+import sysconfig
+import warnings
 from types import CodeType
 from typing import TypeAlias
 
@@ -18,7 +22,25 @@ def site_of(id: int, skip: int = 1) -> Site:
     return id, frame.f_code, frame.f_lasti
 
 
-def describe_site(site: Site) -> str:
-    _, code, offset = site
+def describe_line(code: CodeType, offset: int) -> str:
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{line or code.co_firstlineno}"
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    return "<frozen ", _PACKAGE, *(folder + os.sep for folder in folders)
+
+
+def is_library(filename: str) -> bool:
+    """Whether a file is Python's, Tensorwire's or an installed package's, and so not the user's to change."""
+    return filename.startswith(_library_folders())
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the innermost line that is not Tensorwire's own."""
+    frame, level = sys._getframe(), 1
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

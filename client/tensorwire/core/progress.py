@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from tensorwire.tensor.scope import setting
+from tensorwire.core.context import setting
 from tensorwire_shared import wire
 from tensorwire_shared.limits import MIB
 

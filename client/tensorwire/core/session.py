@@ -1,7 +1,8 @@
 """A session: one connection's worth of tensors, its queue, and the threads that keep both moving."""
 
-import atexit
 import contextlib
+import itertools
+import operator
 import os
 import secrets
 import socket
@@ -9,24 +10,31 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextvars import ContextVar
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, Self
+from types import MethodType
+from typing import Any, NamedTuple, Protocol, Self
 
 from tensorwire.connection.channel import Channel, Download, Upload
 from tensorwire.connection.endpoint import Endpoint, LinkDown
 from tensorwire.connection.links import separate
 from tensorwire.connection.private import PrivateServer
+from tensorwire.connection.sites import site_of
+from tensorwire.core.sink import Assignment, Draft, Inference, Sink, Value
+from tensorwire_shared import instructions
+from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import (
     InvalidArgumentError,
+    ProgramError,
     SessionLostError,
     TensorwireError,
     UnavailableError,
-    brief,
+    UnsupportedError,
     from_code,
 )
+from tensorwire_shared.instructions import Control, Describe, Encoded, Failure, Op, Query, Sync, encode
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import Place, missing_place
+from tensorwire_shared.specs import Spec, spec_from_wire
 from tensorwire_shared.wire import PROTOCOL_VERSION
 
 BATCH_INSTRUCTIONS = 1024
@@ -34,6 +42,43 @@ _TICK_SECONDS = 0.002
 _TICKS_BEFORE_FLUSH = 5
 _TICKS_BEFORE_REST = 100
 _CLOSING_PATIENCE = 2.0
+_ONE_HOLDER = next(map(sys.getrefcount, [object()])) + 1  # as counted in a list
+
+
+class _Released:
+    """Queues its id when it dies. That can happen on any thread, so it takes no lock and does no I/O."""
+
+    __slots__ = ()
+    __del__ = property(operator.attrgetter("release"))  # a finalizer written in Python would swallow Ctrl-C
+
+
+class Remote(Value, _Released):
+    """A tensor's value, which the server holds for as long as this object lives."""
+
+    __slots__ = ("release",)
+    owner: "Session"
+
+    def __init__(self, id: int, spec: Spec, owner: "Session") -> None:
+        self.id, self.spec, self.owner = id, spec, owner
+        self.release = MethodType(owner.enqueue, id)
+
+
+class Handle(_Released):
+    """Something else that the server holds for as long as this object lives: a program, or a looked-up value."""
+
+    __slots__ = ("id", "release")
+
+    def __init__(self, owner: "Session") -> None:
+        self.id = next(owner.ids)
+        self.release = MethodType(owner.enqueue, self.id)
+
+
+class Observer(Protocol):
+    bytes_up: int
+    bytes_down: int
+
+    def record_wait(self, started: float) -> None: ...
+    def record_op(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None: ...
 
 
 class Stats(NamedTuple):
@@ -51,11 +96,12 @@ def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
     return True
 
 
-class Session:
+class Session(Sink):
     """Made by `connect`. As a context manager it closes itself."""
 
     def __init__(self, endpoint: Endpoint, transport: str, server: PrivateServer | None = None) -> None:
-        self._endpoint, self._wanted_transport, self._server = endpoint, transport, server
+        super().__init__()
+        self.endpoint, self.wanted_transport, self.server = endpoint, transport, server
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else ''} (pid {os.getpid()} on {socket.gethostname()})"
         try:
             request = {"mode": "batches", "protocol": PROTOCOL_VERSION, "label": ascii(label)[1:-1][:200]}
@@ -76,12 +122,12 @@ class Session:
         self.unsupported = {Place(entry["place"]): frozenset(entry["unsupported"]) for entry in info["places"]}
         self._gpu_problem = info["gpu_problem"]
         self.queue, self.sites, self.ids = self.channel.queue, self.channel.sites, self.channel.ids
+        self.enqueue = self.queue.append
         self.waits_each_op = os.environ.get("TENSORWIRE_SYNC", "").strip().lower() not in ("", "0", "false", "no")
         self.threshold = BATCH_INSTRUCTIONS  # an op that finds this many instructions queued calls `attend`
-        self.entries: dict[tuple[Any, ...], Any] = {}  # inference, cached
         self.write_lock = threading.RLock()
         self.random_state = (secrets.randbits(63), 0)
-        self.profile: Any = None
+        self.profile: Observer | None = None
         self.round_trips = 0
         self._queued_bytes = 0
         self._ended = False
@@ -92,7 +138,7 @@ class Session:
 
     @property
     def url(self) -> str:
-        return self._endpoint.url
+        return self.endpoint.url
 
     @property
     def transport(self) -> str:
@@ -120,15 +166,85 @@ class Session:
             self._queued_bytes = 0
             self.channel.flush(give_way=self.write_lock._is_owned())  # type: ignore[attr-defined]
 
-    def submit(self, instruction: tuple[Any, ...], nbytes: int = 0) -> None:
+    def submit(self, instruction: Control, nbytes: int = 0) -> None:
+        """Queue an instruction that is not an op, and whose result nobody waits for."""
+        self._make_room()
+        self._queued_bytes += nbytes
+        self.sites.append(site_of(instruction[0]))
+        self.queue.append(encode(instruction))
+
+    def _make_room(self) -> None:
         if len(self.queue) >= self.threshold or self._queued_bytes >= MIB or self.channel.dead:
             self.attend()
-        self._queued_bytes += nbytes
-        self.queue.append(instruction)
+
+    def new_value(self, spec: Spec) -> Remote:
+        return Remote(next(self.ids), spec, self)
+
+    def commit(self, draft: Draft) -> None:
+        self.queue.append(self._encoded(draft))
+        if self.waits_each_op:
+            self.synchronize()
+        if draft.call.op.dynamic:
+            described = self.ask([Describe(next(self.ids), value.id) for value in draft.results])
+            for value, spec in zip(draft.results, described):
+                value.spec = spec_from_wire(spec)
+
+    def overwrite(self, draft: Draft, olds: list[Value], assignments: Sequence[Assignment]) -> None:
+        """The write consumes each old value that nothing else holds, so the server can reuse its storage.
+
+        It says so by the releases that it ends with. Those and the assignments are lazy, and run in C with no call
+        between them, so neither another thread nor Ctrl-C can part them from the write.
+        """
+        ids = [old.id for old in olds]
+        replaced = set(ids)
+        draft.reads[:] = [value for value in draft.reads if value.id not in replaced]
+        consumed = itertools.compress(ids, map(_ONE_HOLDER.__eq__, map(sys.getrefcount, olds)))
+        write = itertools.chain([self._encoded(draft)], consumed)
+        rebinding = itertools.starmap(setattr, assignments)
+        done: list[None] = []
+        self.queue += write
+        done += rebinding
+        if self.waits_each_op:
+            self.synchronize()
+
+    def _encoded(self, draft: Draft) -> Encoded:
+        self._make_room()
+        outputs = tuple([value.id for value in draft.results])
+        self.sites.append(site_of(outputs[0]))
+        return Op(draft.call.packed, outputs, draft.operands, draft.replaces).to_wire()
+
+    def check_owns(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if value.owner is not self:
+                self.channel.check()
+                session_of(value).channel.check()
+                raise InvalidArgumentError(
+                    "the inputs belong to different sessions; move one with tw.asarray(x.numpy())"
+                )
+
+    def _observe(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+        if self.profile:
+            self.profile.record_op(call, inputs, outputs)
+
+    def _infer(self, call: Call, specs: Sequence[Spec]) -> Inference:
+        found = super()._infer(call, specs)
+        first = found.specs[0]
+        if first.place is not None and call.name in self.unsupported.get(first.place, ()):
+            raise UnsupportedError(f'{call.name} does not run on {first.place}; move its inputs with copy_to("cpu")')
+        if len(found.specs) > 1 or call.op.dynamic or self.waits_each_op or self.profile:
+            return found
+        return found._replace(simple=first)
+
+    def take_keys(self, draws: int) -> tuple[int, int]:
+        """The seed and counter for the next random draws."""
+        with self.write_lock:
+            seed, counter = self.random_state
+            self.random_state = seed, counter + draws
+        return seed, counter
 
     def ask(
         self,
-        queries: Sequence[tuple[Any, ...]],
+        queries: Sequence[Query],
         *,
         uploads: Sequence[Upload] = (),
         download: Download | None = None,
@@ -137,9 +253,9 @@ class Session:
     ) -> list[Any]:
         """Wait for the answers to queries. Unless `raises` is false, an op that failed earlier raises here."""
         started = time.perf_counter() if self.profile else 0
-        self.round_trips += counts
+        self.round_trips += 1 if counts else 0
         self._queued_bytes = 0
-        results = self.channel.exchange(queries, uploads, download)
+        results = self.channel.exchange(list(map(encode, queries)), uploads, download)
         if started and self.profile:
             self.profile.record_wait(started)
         if raises and self.channel.failures:
@@ -155,23 +271,24 @@ class Session:
         failures = self.channel.failures[:]
         del self.channel.failures[: len(failures)]
         if failures:
-            raise self._error(failures[0][0], sum(count for _, count in failures) - 1)
+            first, _ = failures[0]
+            raise self._error(first, others=sum(count for _, count in failures) - 1)
 
-    def _error(self, failure: Any, others: int = 0) -> TensorwireError:
+    def _error(self, failure: Failure, others: int = 0) -> TensorwireError:
         origin, code, message = failure
-        site = self.channel.failed_at.get(origin)
-        return from_code(
-            code,
-            message + f" (issued at {site})" * bool(site) + f"; at least {others} more failed since" * bool(others),
-        )
+        if site := self.channel.failed_at.get(origin):
+            message += f" (issued at {site})"
+        if others:
+            message += f"; at least {others} more failed since"
+        return from_code(code, message)
 
     def synchronize(self) -> None:
         """Wait until everything issued so far has run."""
-        self.ask([("sync", next(self.ids))])
+        self.ask([Sync(next(self.ids))])
 
     def stats(self) -> Stats:
         """What the session holds once everything issued so far has run. It does not count as a round trip."""
-        (held,) = self.ask([("stats", next(self.ids))], counts=False, raises=False)
+        (held,) = self.ask([instructions.Stats(next(self.ids))], counts=False, raises=False)
         return Stats(held["tensors"], held["bytes"], self.round_trips)
 
     def close(self) -> None:
@@ -180,11 +297,12 @@ class Session:
             if not self.closed:
                 self.channel.patience = _CLOSING_PATIENCE
                 with contextlib.suppress(SessionLostError):
-                    self.ask([("sync", next(self.ids))], counts=False)
+                    self.ask([Sync(next(self.ids))], counts=False)
         finally:
-            self._end()
+            self.end()
 
-    def _end(self) -> None:
+    def end(self) -> None:
+        """Close without waiting."""
         if self._ended:
             return
         self._ended = True
@@ -195,26 +313,26 @@ class Session:
         )
         self.threshold = 0
         with contextlib.suppress(ValueError):
-            _open.remove(self)
+            opened.remove(self)
         if reachable:
             self._delete()  # before the link goes, which the server would log as a disconnection
         self.channel.close(reason)
-        if self._server is not None:
-            self._server.stop()
+        if self.server is not None:
+            self.server.stop()
 
     def _delete(self) -> None:
         # If this fails, the lease ends it.
-        with contextlib.suppress(LinkDown, TensorwireError), contextlib.closing(separate(self._endpoint)) as own:
+        with contextlib.suppress(LinkDown, TensorwireError), contextlib.closing(separate(self.endpoint)) as own:
             own.request("DELETE", self._path, timeout=_CLOSING_PATIENCE)
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         """In a forked child."""
         self.channel.close(SessionLostError("this tensor's session belongs to the parent process"), forked=True)
         self.threshold, self.write_lock = 0, threading.RLock()
         self._ended = True
-        if self._server is not None:
-            self._server.let_go()
-            self._server = None
+        if self.server is not None:
+            self.server.let_go()
+            self.server = None
 
     def _flush_when_idle(self) -> None:
         channel, seen, age, idle = self.channel, (0, 0), 0, 0
@@ -224,9 +342,10 @@ class Session:
             else:  # the next op wakes it; a finalizer cannot, so it still looks now and then
                 self.threshold = 0
                 idle = 0 if _signalled(self._wake, 0.05) else idle
-            now = channel.sealed, len(self.queue)
-            age = age + 1 if now[1] and now[0] == seen[0] else 0
-            idle = idle + 1 if not now[1] and now[0] == seen[0] else 0
+            sealed, queued = now = channel.sealed, len(self.queue)
+            nothing_sent = sealed == seen[0]
+            age = age + 1 if nothing_sent and queued else 0
+            idle = idle + 1 if nothing_sent and not queued else 0
             if channel.needs_mending or (age and (now == seen or age >= _TICKS_BEFORE_FLUSH)):
                 try:
                     channel.flush_if_free(settled=now == seen)
@@ -238,7 +357,7 @@ class Session:
         self.threshold = 0
 
     def _beat(self, period: float) -> None:
-        with contextlib.closing(self._endpoint):  # its pool is this thread's alone
+        with contextlib.closing(self.endpoint):  # its pool is this thread's alone
             due = time.monotonic() + period
             while not _signalled(self._stop, due - time.monotonic()) and not self.closed:
                 due = time.monotonic() + period
@@ -252,7 +371,7 @@ class Session:
         if kind is None:
             self.close()
         else:
-            self._end()
+            self.end()
 
     def __reduce__(self) -> Any:
         raise TypeError("a session cannot be pickled or copied; call connect() in the other process")
@@ -262,81 +381,10 @@ class Session:
         return f"<Session {self.id} at {self.url}: {state}>"
 
 
-_open: list[Session] = []  # the last is the current one
-_connecting = threading.RLock()
-home: ContextVar[Session | None] = ContextVar("home", default=None)  # overrides the current session
+opened: list[Session] = []  # the last is the current one
 
 
-def connect(
-    url: str | None = None,
-    token: str | None = None,
-    transport: str = "auto",
-    *,
-    ca_file: str | os.PathLike[str] | None = None,
-) -> Session:
-    """Open a session and make it the current one, where new tensors are made.
-
-    The defaults are TENSORWIRE_URL, TENSORWIRE_TOKEN and TENSORWIRE_CA_FILE. With no URL, a private server is
-    started. `transport` is "stream", "http", or "auto": the stream, unless a proxy is in its way.
-    """
-    if transport not in ("auto", "stream", "http"):
-        raise InvalidArgumentError(f'the transport must be "auto", "stream" or "http", not {brief(transport)}')
-    url = url or os.environ.get("TENSORWIRE_URL", "").strip()
-    server = None if url else PrivateServer()
-    try:
-        token = server.token if server else token or os.environ.get("TENSORWIRE_TOKEN")
-        endpoint = Endpoint(
-            server.url if server else url, token, ca_file or os.environ.get("TENSORWIRE_CA_FILE") or None
-        )
-        try:
-            session = Session(endpoint, transport, server)
-        except Exception:
-            endpoint.close()
-            raise
-    except BaseException:
-        if server is not None:
-            server.stop()
-        raise
-    _open.append(session)
-    return session
-
-
-def current_session() -> Session:
-    """The session where new tensors are made. One is opened if there is none, or if it was lost."""
-    session = home.get() or (_open[-1] if _open else None)
-    if session is not None and (session.channel.dead is None or home.get()):
-        return session
-    with _connecting:
-        if not _open:
-            return connect()
-        last = _open[-1]
-        if not last.closed:
-            return last
-        old = last._endpoint
-        session = connect(None if last._server else old.url, old.token, last._wanted_transport, ca_file=old.ca_file)
-        last._end()
-        with contextlib.suppress(ValueError):
-            _open.remove(last)
-        return session
-
-
-def synchronize() -> None:
-    """Wait until everything issued in the current session has run."""
-    (home.get() or (_open[-1] if _open else current_session())).synchronize()
-
-
-@atexit.register
-def _close_all() -> None:
-    for session in _open[:]:
-        session._end()
-
-
-def _after_fork() -> None:
-    global _connecting
-    _connecting = threading.RLock()
-    for session in _open:
-        session._disown()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def session_of(value: Value) -> Session:
+    if not isinstance(value.owner, Session):
+        raise ProgramError("this tensor is symbolic: use it inside its program_guard, or the function that made it")
+    return value.owner

@@ -9,11 +9,11 @@ import numpy as np
 from tensorwire.connection.channel import Upload
 from tensorwire.connection.sites import site_of
 from tensorwire.core import progress
-from tensorwire.core.session import Session
-from tensorwire.core.values import Remote, Value
-from tensorwire.tensor.scope import scope
+from tensorwire.core.session import Remote, Session, session_of
+from tensorwire.core.sink import Value
 from tensorwire_shared import wire
 from tensorwire_shared.errors import InvalidArgumentError, OutOfMemoryError, ProgramError, ProtocolError
+from tensorwire_shared.instructions import Describe, Get, Put
 from tensorwire_shared.limits import MIB, format_size
 from tensorwire_shared.specs import Spec
 
@@ -22,9 +22,8 @@ def upload(session: Session, array: Any, spec: Spec) -> Remote:
     """A small array is copied and queued. A large one is sent from where it is, so this waits until it has arrived."""
     if spec.nbytes >= MIB:
         return upload_pieces(session, spec, lambda: wire.pieces_of(array, spec.dtype))
-    value = Remote(next(session.ids), spec, session)
-    session.submit(("put", value.id, spec.wire, array.astype(spec.dtype, copy=False).tobytes()), spec.nbytes)
-    session.sites.append(site_of(value.id))
+    value = session.new_value(spec)
+    session.submit(Put(value.id, spec.wire, array.astype(spec.dtype, copy=False).tobytes()), spec.nbytes)
     if session.profile:
         session.profile.bytes_up += spec.nbytes
     if session.waits_each_op:
@@ -39,33 +38,36 @@ def upload_pieces(session: Session, spec: Spec, pieces: Callable[[], Iterable[me
             f"upload: out of memory on {spec.place}: {format_size(spec.nbytes)} asked for {spec}, "
             f"and at most {format_size(limit)} is free"
         )
-    value = Remote(next(session.ids), spec, session)
+    value = session.new_value(spec)
     session.sites.append(site_of(value.id))
     with progress.bar("upload", spec.nbytes) as bar:
         uploads = [Upload(value.id, spec, lambda: bar.counting(pieces()))]
-        session.ask([("describe", next(session.ids), value.id)], uploads=uploads, counts=False)
+        session.ask([Describe(next(session.ids), value.id)], uploads=uploads, counts=False)
     if session.profile:
         session.profile.bytes_up += spec.nbytes
     return value
 
 
+def unreadable(value: Value) -> ProgramError:
+    return ProgramError(
+        f"cannot read a symbolic tensor ({value.spec}): it has no value until the program runs. "
+        "Fetch or return it, or branch on it with tw.static.cond"
+    )
+
+
 def session_holding(values: Sequence[Value]) -> Session:
-    region = scope.get().region
     for value in values:
-        if not isinstance(value, Remote) or (region is not None and not region.floating):
-            raise ProgramError(
-                f"cannot read a symbolic tensor ({value.spec}): it has no value until the program runs. "
-                "Fetch or return it, or branch on it with tw.static.cond"
-            )
+        if not isinstance(value, Remote):
+            raise unreadable(value)
         if value.owner is not values[0].owner:
             raise InvalidArgumentError("the tensors belong to different sessions")
-    return values[0].owner  # type: ignore[no-any-return]
+    return session_of(values[0])
 
 
 def download(values: Sequence[Value], raises: bool = True) -> list[Any]:
     """The values as new arrays, in one round trip."""
     session = session_holding(values)
-    queries = [("get", next(session.ids), value.id) for value in values]
+    queries = [Get(next(session.ids), value.id) for value in values]
     answers = session.ask(queries, download=functools.partial(_read_pieces, values), raises=raises)
     results = []
     for value, (described, data) in zip(values, answers):

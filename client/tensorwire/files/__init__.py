@@ -16,8 +16,9 @@ from tensorwire.core import progress
 from tensorwire.files import numpy_formats, safetensors
 from tensorwire.files.atomic import replacing
 from tensorwire.files.streams import Stored, send
-from tensorwire.functions.creation import asarray, host_array
+from tensorwire.functions.creation import asarray
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import host_array
 from tensorwire.tensor.scope import entering, no_grad
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, TensorwireError
 from tensorwire_shared.places import Layout

@@ -10,7 +10,7 @@ import numpy as np
 from tensorwire.core import transfer
 from tensorwire.functions.placement import to_numpy
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import destination
+from tensorwire.tensor.ops import destination
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.limits import MIB

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, ProgramError, brief
+from tensorwire_shared.scalar import Scalar
 
 Operand: TypeAlias = Any  # a Tensor, a Python number, or host data, which is uploaded
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -48,12 +50,13 @@ def optional_dtype(dtype: Any) -> dtypes.DType | None:
     return None if dtype is None else dtypes.as_dtype(dtype)
 
 
-def tensor(x: Operand) -> Tensor:
-    if isinstance(x, Tensor):
-        return x
-    from tensorwire.functions.creation import to_tensor
+def scalar(value: Any, dtype: dtypes.DType | None = None) -> Scalar:
+    """A number as an attribute. Reading a traced float makes jit trace again with its value."""
+    return Scalar(value.item() if isinstance(value, Tensor) and value._value.spec.weak else value, dtype)
 
-    return to_tensor(x)
+
+def tensor(x: Operand) -> Tensor:
+    return x if isinstance(x, Tensor) else to_tensor(x)
 
 
 def along(x: Operand, axis: Any) -> tuple[Operand, int]:

@@ -4,12 +4,14 @@ import builtins
 import math
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
 from tensorwire.functions.arguments import Operand, integer, tensor
+from tensorwire.functions.creation import full_like, zeros_like
+from tensorwire.functions.data_types import result_type
+from tensorwire.functions.logic import equal, greater, where
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.rules import gradient
 from tensorwire.tensor.views import take_view
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
@@ -52,7 +54,7 @@ def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("floor_divide", x1, x2)
 
 
-gradient("floor_divide", lambda g: tw.zeros_like(g), lambda g: tw.zeros_like(g))
+gradient("floor_divide", lambda g: zeros_like(g), lambda g: zeros_like(g))
 
 
 def remainder(x1: Operand, x2: Operand, /) -> Tensor:
@@ -128,7 +130,7 @@ def copysign(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("copysign", x1, x2)
 
 
-gradient("copysign", lambda g, x, out: g * sign(x) * sign(out), lambda g: tw.zeros_like(g))
+gradient("copysign", lambda g, x, out: g * sign(x) * sign(out), lambda g: zeros_like(g))
 
 
 def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
@@ -136,7 +138,7 @@ def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("nextafter", x1, x2)
 
 
-gradient("nextafter", lambda g: g, lambda g: tw.zeros_like(g))
+gradient("nextafter", lambda g: g, lambda g: zeros_like(g))
 
 
 def maximum(x1: Operand, x2: Operand, /) -> Tensor:
@@ -209,7 +211,7 @@ def real(x: Operand, /) -> Tensor:
 def imag(x: Operand, /) -> Tensor:
     """The imaginary part, as a view. That of a real tensor is zeros."""
     x = tensor(x)
-    return take_view("imag", x) if dtypes.KIND[x.dtype] == "c" else tw.zeros_like(x)
+    return take_view("imag", x) if dtypes.KIND[x.dtype] == "c" else zeros_like(x)
 
 
 gradient("real", lambda g: g)
@@ -231,35 +233,35 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
 
 gradient(
     "clip",
-    lambda g, x, y, z: tw.where((x >= y) & (x <= z), g, 0),
-    lambda g, x, y, z: tw.where((x < y) & (y <= z), g, 0),
-    lambda g, x, y, z: tw.where((x > z) | (y > z), g, 0),
+    lambda g, x, y, z: where((x >= y) & (x <= z), g, 0),
+    lambda g, x, y, z: where((x < y) & (y <= z), g, 0),
+    lambda g, x, y, z: where((x > z) | (y > z), g, 0),
 )
 
 
 def _power_slope(x: Tensor, y: Any) -> Any:
     """y * x ** (y - 1), without making NaN of 0 * 0 ** -1."""
     if isinstance(y, Tensor):
-        whole = dtypes.KIND[tw.result_type(x, y)] in "biu"  # an integer has no negative powers
+        whole = dtypes.KIND[result_type(x, y)] in "biu"  # an integer has no negative powers
         return y * x ** (y - 1 + ((y == 0) if whole else (y == 0) & (1 / abs(x) == math.inf)))
     return 0 if y == 0 else 2 * x if y == 2 else y * x ** (y - 1)
 
 
 def _log_of_base(x: Any, out: Tensor) -> Tensor:
-    base = x.astype(out.dtype, copy=False) if isinstance(x, Tensor) else tw.full_like(out, x, shape=())
-    return tw.log(tw.where(base == 0, 1, base))
+    base = x.astype(out.dtype, copy=False) if isinstance(x, Tensor) else full_like(out, x, shape=())
+    return apply("log", where(base == 0, 1, base))
 
 
 def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     if dtypes.KIND[x.dtype] != "c":
-        return tw.zeros_like(g)
-    return 1j * out * imag(g * conj(out)) / tw.where(x == 0, 1, abs(x))
+        return zeros_like(g)
+    return 1j * out * imag(g * conj(out)) / where(x == 0, 1, abs(x))
 
 
 def _step_gradient(g: Tensor, like: Any) -> Tensor:
     """Rounding is flat between the steps, and does nothing to an integer."""
-    return g if dtypes.KIND[like.dtype] in "iu" else tw.zeros_like(g)
+    return g if dtypes.KIND[like.dtype] in "iu" else zeros_like(g)
 
 
 def _share(g: Tensor, larger: Any, smaller: Any) -> Tensor:
-    return tw.where(tw.greater(larger, smaller), g, tw.where(tw.equal(larger, smaller), g / 2, 0))
+    return where(greater(larger, smaller), g, where(equal(larger, smaller), g / 2, 0))

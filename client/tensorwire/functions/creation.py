@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-import tensorwire as tw
-from tensorwire.core import transfer
 from tensorwire.functions.arguments import (
     Integers,
     Operand,
@@ -17,23 +15,19 @@ from tensorwire.functions.arguments import (
     tensor,
 )
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, create, destination, local, moved, strong
-from tensorwire.tensor.scope import grad_enabled, scope
-from tensorwire.tensor.tape import gradient, no_gradient
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.ops import create, destination, local, moved, strong
+from tensorwire.tensor.rules import gradient, no_gradient
+from tensorwire.tensor.scope import grad_enabled
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.errors import (
     GradientError,
     InvalidArgumentError,
-    InvalidTypeError,
-    OutOfRangeError,
-    TensorwireError,
-    brief,
 )
-from tensorwire_shared.ops.shapes import known
 from tensorwire_shared.places import Layout
 from tensorwire_shared.scalar import Scalar
-from tensorwire_shared.specs import spec_of
 
 no_gradient("zeros", "ones", "arange", "linspace", "eye")
 
@@ -65,58 +59,6 @@ def asarray(
     if layout is not None and Layout(layout) is not x.layout:
         x = apply("set_layout", x, layout=Layout(layout).value)
     return apply("assign", x) if copy and x is source else x
-
-
-def to_tensor(
-    obj: Any, *, dtype: Any = None, device: object = None, layout: Any = None, near: Tensor | None = None
-) -> Tensor:
-    """`obj` itself if it is a tensor, or else an upload of it, by default to the session and place of `near`."""
-    if isinstance(obj, Tensor):
-        return obj
-    dtype = optional_dtype(dtype)
-    if (inner := _tensor_inside(obj)) is not None:
-        items = [asarray(to_tensor(item, dtype=dtype, near=inner), dtype) for item in obj]
-        return asarray(tw.stack(items), device=device, layout=layout)
-    if isinstance(obj, Scalar) or (layout is None and isinstance(obj, int | float | complex | np.number | np.bool_)):
-        number = obj.astype(dtype) if isinstance(obj, np.generic) and dtype is not None else obj
-        return create("full", device, near=near, shape=(), fill_value=Scalar(number, dtype))
-    array = host_array(obj, dtype)
-    session, place = destination(device, near)
-    spec = spec_of(
-        array.shape, dtypes.as_dtype(array.dtype) if dtype is None else dtype, place, Layout(layout or "NCHW")
-    )
-    if (region := scope.get().region) is not None:
-        return region.constant(array.astype(spec.dtype, order="C"), spec)
-    assert session is not None
-    return Tensor(transfer.upload(session, array, spec))
-
-
-def host_array(obj: Any, dtype: dtypes.DType | None = None) -> Any:
-    """`obj` as a NumPy array of a supported dtype. One that is an array already is neither copied nor cast."""
-    if hasattr(obj, "_mask") and np.ma.is_masked(obj):
-        raise InvalidTypeError("a masked array's mask would be lost; pass array.filled(value)")
-    try:
-        array = np.asarray(obj, dtype if isinstance(obj, list | tuple | range | int | float) else None)
-    except TensorwireError:
-        raise
-    except OverflowError as error:
-        raise OutOfRangeError(str(error)) from None
-    except (TypeError, ValueError) as error:
-        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidArgumentError
-        raise kind(f"cannot make a tensor of {brief(obj)}: {error}") from None
-    dtypes.as_dtype(array.dtype)
-    return array
-
-
-def _tensor_inside(obj: Any) -> Tensor | None:
-    """A tensor in the outer list, or at the start of an inner one. Looking everywhere would slow plain lists."""
-    for _ in range(64):
-        if not isinstance(obj, list | tuple) or not obj:
-            break
-        if any(issubclass(kind, Tensor) for kind in set(map(type, obj))):
-            return next(item for item in obj if isinstance(item, Tensor))
-        obj = obj[0]
-    return None
 
 
 def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -> Tensor:
@@ -234,17 +176,6 @@ def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, *, dtype: Any = N
         k=offset(k),
         dtype=optional_dtype(dtype),
     )
-
-
-def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
-    """Coordinate grids of 1-D tensors. With "xy" the first two axes are swapped, with "ij" they are not."""
-    if indexing not in ("xy", "ij"):
-        raise InvalidArgumentError(f'meshgrid: indexing must be "xy" or "ij", not {brief(indexing)}')
-    count = len(arrays)
-    axes = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else range(count)
-    lines = [tw.reshape(x, [-1 if n == axis else 1 for n in range(count)]) for x, axis in zip(arrays, axes)]
-    shape = known(tw.broadcast_shapes(*(line.shape for line in lines)), "meshgrid")
-    return tuple(tw.broadcast_to(line, shape).copy() for line in lines)
 
 
 def tril(x: Operand, /, k: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from tensorwire.functions.arguments import Operand, tensor
 from tensorwire.functions.creation import asarray
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.rules import gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, brief
@@ -98,12 +98,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         raise InvalidArgumentError("result_type needs at least one argument")
 
     def promotes_as(x: Any) -> Any:
-        return (
-            x._value.spec.promotes_as
-            if isinstance(x, Tensor)
-            else WEAK[type(x)].promotes_as
-            if type(x) in WEAK
-            else _dtype_of(x)
-        )
+        if isinstance(x, Tensor):
+            return x._value.spec.promotes_as
+        return WEAK[type(x)].promotes_as if type(x) in WEAK else _dtype_of(x)
 
     return dtypes.promote(*map(promotes_as, arrays_and_dtypes))

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, filled
 from tensorwire.functions.arguments import Operand
+from tensorwire.functions.creation import eye
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like
 from tensorwire_shared.ops.linalg import parse_einsum, unused_labels
 
 
@@ -24,7 +25,7 @@ def _einsum_gradient(g: Tensor, xs: Sequence[Tensor], likes: Sequence[Like], i: 
     for axis, label in enumerate(own):
         if label in wanted:  # a diagonal was taken
             wanted += next(spare)
-            factors.append((label + wanted[-1], tw.eye(likes[i].shape[axis], dtype=g.dtype, device=g.place)))
+            factors.append((label + wanted[-1], eye(likes[i].shape[axis], dtype=g.dtype, device=g.place)))
         else:
             wanted += label
     reached = {(label, size) for term, x in factors for label, size in zip(term, x.shape)}

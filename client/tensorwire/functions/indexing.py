@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import filled
 from tensorwire.functions.arguments import Operand, along, integer, offset, tensor
-from tensorwire.functions.creation import host_array, to_tensor
+from tensorwire.functions.creation import arange, asarray, zeros_like
+from tensorwire.functions.logic import where
+from tensorwire.structured import SelectedRows
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, local
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.conversion import host_array, to_tensor
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.ops import local
+from tensorwire.tensor.rules import gradient
 from tensorwire.tensor.views import root_of, step_of, take_view, view_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
@@ -61,6 +64,15 @@ def _check_mask(mask: Any, shape: tuple[int, ...], axis: int) -> None:
         raise InvalidIndexError(f"a mask of shape {mask.shape} does not match the axes {covered}")
 
 
+def _check_positions(entry: Any, axis: int, size: int) -> None:
+    if type(entry) is int:
+        if not -size <= entry < size:
+            raise out_of_range(entry, axis, size)
+    elif entry.size:
+        _check_positions(int(entry.min()), axis, size)
+        _check_positions(int(entry.max()), axis, size)
+
+
 def _parse(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
     """The tensor to index, the index attribute and its operands. A mask on the server waits for its positions."""
     entries = list(map(_entry, key)) if type(key) is tuple else [_entry(key)]
@@ -77,8 +89,8 @@ def _parse(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
     axis = 0
     for entry, width in zip(entries, widths):
         if entry is None or entry is ...:
-            index.append(entry and ELLIPSIS)
-            width = skipped if entry else 0
+            index.append(None if entry is None else ELLIPSIS)
+            width = 0 if entry is None else skipped
         elif type(entry) is slice:
             index.append((_bound(entry.start), _bound(entry.stop), _bound(entry.step)))
         elif _is_mask(entry):
@@ -90,9 +102,7 @@ def _parse(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
         else:
             size = x.shape[axis]
             if size is not None and not isinstance(entry, Tensor):
-                for position in (entry,) if type(entry) is int else (entry.min(), entry.max()) if entry.size else ():
-                    if not -size <= position < size:
-                        raise out_of_range(position, axis, size)
+                _check_positions(entry, axis, size)
             index.append(OPERAND)
             operands.append(entry)
         axis += width
@@ -120,15 +130,15 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     if isinstance(value, np.number) and x.dtype.kind in "iu":
         value = host_array([value], x.dtype)[0]  # storing a scalar checks its range, where a cast would wrap
     if not isinstance(value, Tensor) and type(value) not in WEAK:
-        value = value.to_dense() if isinstance(value, tw.SelectedRows) else to_tensor(value, dtype=x.dtype, near=x)
+        value = value.to_dense() if isinstance(value, SelectedRows) else to_tensor(value, dtype=x.dtype, near=x)
     if isinstance(key, Tensor) and _is_mask(key) and getattr(value, "ndim", 0) <= x.ndim - key.ndim:
         # Every selected slice gets the same value, so there is no need to wait for the positions.
         _check_mask(key, x.shape, 0)
         check_broadcasts_to(getattr(value, "shape", ()), x.shape[key.ndim :])
         if key.size == 0:
-            key = tw.zeros_like(key, shape=())
-        value = tw.asarray(value, x.dtype) if isinstance(value, Tensor) else to_tensor(value, dtype=x.dtype, near=x)
-        key, value = ..., tw.where(key[(...,) + (None,) * (x.ndim - key.ndim)], value, x)
+            key = zeros_like(key, shape=())
+        value = asarray(value, x.dtype) if isinstance(value, Tensor) else to_tensor(value, dtype=x.dtype, near=x)
+        key, value = ..., where(key[(...,) + (None,) * (x.ndim - key.ndim)], value, x)
     x, index, operands = _parse(x, key)
     if isinstance(value, Tensor) and view_of(value) is not None and _is_view(x, index, operands):
         # `x[i] += 1` ends by assigning a view to itself.
@@ -152,9 +162,9 @@ def _value_gradient(g: Tensor, keys: Sequence[Any], index: Index, view: Block | 
         return picked
     # Of the values written to one position only one stays, so number them and see which.
     shape = known(picked.shape, "the gradient of an assignment by index")
-    numbers = tw.reshape(tw.arange(picked.size, device=g.place), shape)
-    stayed = apply("setitem", tw.zeros_like(target, dtypes.int64), numbers, *keys, index=index)
-    return tw.where(apply("getitem", stayed, *keys, index=index) == numbers, picked, 0)
+    numbers = apply("reshape", arange(picked.size, device=g.place), shape=shape)
+    stayed = apply("setitem", zeros_like(target, dtypes.int64), numbers, *keys, index=index)
+    return where(apply("getitem", stayed, *keys, index=index) == numbers, picked, 0)
 
 
 gradient("setitem", lambda g, keys, index, view: apply("setitem", g, 0, *keys, index=index, view=view), _value_gradient)

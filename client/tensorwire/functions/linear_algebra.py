@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
 from tensorwire.functions.arguments import Operand, integer, integers, tensor
-from tensorwire.functions.creation import to_tensor
+from tensorwire.functions.arithmetic import multiply
+from tensorwire.functions.manipulation import moveaxis, permute_dims, reshape
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import take_view
 from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops.shapes import agree, check_rank, known, normal_axes, normal_axis, shapes_agree
@@ -51,7 +53,7 @@ def left_gradient(g: Tensor, y: Tensor, x_like: Like) -> Tensor:
 def right_gradient(g: Tensor, x: Tensor, y_like: Like) -> Tensor:
     g, x = _as_matrices(g, x, y_like), x[None] if x.ndim == 1 else x
     if y_like.ndim <= 2 < x.ndim and x.shape[-1] and g.shape[-1]:  # one product, rather than a stack to sum
-        x, g = tw.reshape(x, (-1, x.shape[-1])), tw.reshape(g, (-1, g.shape[-1]))
+        x, g = reshape(x, (-1, x.shape[-1])), reshape(g, (-1, g.shape[-1]))
     product = adjoint(x) @ g
     return product[..., 0] if y_like.ndim == 1 else product
 
@@ -73,8 +75,8 @@ def tensordot(x1: Operand, x2: Operand, /, axes: Any = 2) -> Tensor:
     kept1, kept2 = ([n for n in range(x.ndim) if n not in summed] for x, summed in ((x1, summed1), (x2, summed2)))
     outer1, outer2 = (known(tuple(x.shape[n] for n in kept), "tensordot") for x, kept in ((x1, kept1), (x2, kept2)))
     inner = math.prod(known(sizes, "tensordot"))
-    left = tw.reshape(tw.permute_dims(x1, [*kept1, *summed1]), (math.prod(outer1), inner))
-    right = tw.reshape(tw.permute_dims(x2, [*summed2, *kept2]), (inner, math.prod(outer2)))
+    left = reshape(permute_dims(x1, [*kept1, *summed1]), (math.prod(outer1), inner))
+    right = reshape(permute_dims(x2, [*summed2, *kept2]), (inner, math.prod(outer2)))
     return apply("reshape", left @ right, shape=outer1 + outer2)
 
 
@@ -82,13 +84,13 @@ def dot(x1: Operand, x2: Operand, /) -> Tensor:
     """As numpy.dot: the sum of products over the last axis of x1 and the second to last of x2."""
     x1, x2 = pair(x1, x2)
     if not x1.ndim or not x2.ndim:
-        return tw.multiply(x1, x2)
+        return multiply(x1, x2)
     return x1 @ x2 if x2.ndim <= 2 else tensordot(x1, x2, axes=(-1, -2))
 
 
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The dot product of vectors along an axis, with x1 conjugated. The other axes broadcast."""
-    x1, x2 = (x if normal_axis(integer(axis), x.ndim) == x.ndim - 1 else tw.moveaxis(x, axis, -1) for x in pair(x1, x2))
+    x1, x2 = (x if normal_axis(integer(axis), x.ndim) == x.ndim - 1 else moveaxis(x, axis, -1) for x in pair(x1, x2))
     if not agree(x1.shape[-1], x2.shape[-1]):
         raise InvalidArgumentError(f"vecdot: the vectors' sizes differ, {x1.shape[-1]} and {x2.shape[-1]}")
     if x2.ndim == 1:

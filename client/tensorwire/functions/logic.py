@@ -3,7 +3,7 @@
 from tensorwire.functions.arguments import Operand
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import no_gradient
+from tensorwire.tensor.rules import gradient, no_gradient
 
 no_gradient("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 no_gradient("isfinite", "isinf", "isnan", "signbit")
@@ -110,3 +110,11 @@ def bitwise_left_shift(x1: Operand, x2: Operand, /) -> Tensor:
 def bitwise_right_shift(x1: Operand, x2: Operand, /) -> Tensor:
     """x1 >> x2."""
     return apply("bitwise_right_shift", x1, x2)
+
+
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1` where the condition is true, and `x2` elsewhere."""
+    return apply("where", condition, x1, x2)
+
+
+gradient("where", None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g))

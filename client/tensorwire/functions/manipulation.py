@@ -5,19 +5,28 @@ from typing import Any
 
 import numpy as np
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import expand, reshape_as
-from tensorwire.functions.arguments import Integers, Operand, along, integer, integers, optional_integers, tensor
-from tensorwire.functions.creation import to_tensor
-from tensorwire.functions.indexing import WHOLE, getitem
+from tensorwire.functions.arguments import (
+    Integers,
+    Operand,
+    along,
+    integer,
+    integers,
+    optional_integers,
+    scalar,
+    tensor,
+)
+from tensorwire.functions.creation import arange, zeros_like
+from tensorwire.functions.indexing import WHOLE, getitem, scatter_add
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient, no_gradient
+from tensorwire.tensor.rules import gradient, no_gradient
+from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import reshapes_as_view, take_view
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops import shapes
 from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis
-from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import Shape
 
 
@@ -126,6 +135,17 @@ def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
 
 
+def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Coordinate grids of 1-D tensors. With "xy" the first two axes are swapped, with "ij" they are not."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f'meshgrid: indexing must be "xy" or "ij", not {brief(indexing)}')
+    count = len(arrays)
+    axes = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else range(count)
+    lines = [reshape(x, [-1 if n == axis else 1 for n in range(count)]) for x, axis in zip(arrays, axes)]
+    shape = known(broadcast_shapes(*(line.shape for line in lines)), "meshgrid")
+    return tuple(broadcast_to(line, shape).copy() for line in lines)
+
+
 def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
     """Join tensors along an existing axis. With `axis=None` they are flattened first."""
     if axis is None:
@@ -165,7 +185,7 @@ def tile(x: Operand, repetitions: Integers, /) -> Tensor:
 def _tile_gradient(g: Tensor, x_like: Like, repetitions: tuple[int, ...]) -> Tensor:
     counts, sizes = ((1,) * (g.ndim - len(given)) + given for given in (repetitions, x_like.shape))
     split = reshape(g, [n for pair in zip(counts, sizes) for n in pair])
-    return reshape_as(tw.sum(split, range(0, 2 * g.ndim, 2)), x_like)
+    return reshape_as(apply("sum", split, axis=tuple(range(0, 2 * g.ndim, 2))), x_like)
 
 
 gradient("tile", _tile_gradient)
@@ -177,14 +197,14 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
     if not isinstance(repeats, Tensor) and np.ndim(repeats) == 0:
         return apply("repeat", x, repeats=integer(repeats), axis=axis)
     size = known((x.shape[normal_axis(axis, x.ndim)],), "repeat with several counts")
-    counts = tw.broadcast_to(repeats, size) if isinstance(repeats, Tensor) else np.broadcast_to(repeats, size)
+    counts = broadcast_to(repeats, size) if isinstance(repeats, Tensor) else np.broadcast_to(repeats, size)
     total = max(0, int(counts.sum()))
     return apply("take", x, apply("repeat_positions", to_tensor(counts, near=x), total=total), axis=axis)
 
 
 def _repeat_gradient(g: Tensor, x_like: Like, repeats: int, axis: int) -> Tensor:
     axis %= g.ndim
-    return tw.sum(reshape(g, (*x_like.shape[: axis + 1], repeats, *x_like.shape[axis + 1 :])), axis + 1)
+    return apply("sum", reshape(g, (*x_like.shape[: axis + 1], repeats, *x_like.shape[axis + 1 :])), axis=(axis + 1,))
 
 
 gradient("repeat", _repeat_gradient)
@@ -201,7 +221,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     shapes.check_broadcasts_to(np.shape(pad_width), (x.ndim, 2))
     before, after = map(integers, np.broadcast_to(pad_width, (x.ndim, 2)).T)
     if mode != "constant" or not np.ndim(constant_values):
-        value = Scalar(constant_values if mode == "constant" else 0, x.dtype)
+        value = scalar(constant_values if mode == "constant" else 0, x.dtype)
         return apply("pad", x, before=before, after=after, mode=mode, value=value)
     shapes.check_broadcasts_to(np.shape(constant_values), (x.ndim, 2))
     for axis, (first, last) in enumerate(np.broadcast_to(constant_values, (x.ndim, 2))):
@@ -215,8 +235,8 @@ def _pad_gradient(g: Tensor, x_like: Like, before: tuple[int, ...], after: tuple
         if mode == "constant":
             g = sliced(g, axis, first, -last or None)
         elif first or last:
-            sources = pad(tw.arange(x_like.shape[axis], device=g.place), (first, last), mode)
-            g = tw.scatter_add(tw.zeros_like(sliced(g, axis, first, -last or None)), sources, g, axis=axis)
+            sources = pad(arange(x_like.shape[axis], device=g.place), (first, last), mode)
+            g = scatter_add(zeros_like(sliced(g, axis, first, -last or None)), sources, g, axis=axis)
     return g
 
 

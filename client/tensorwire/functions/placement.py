@@ -2,19 +2,18 @@
 
 from typing import Any, TypeVar
 
-import tensorwire as tw
 from tensorwire import tree
-from tensorwire.core import transfer
 from tensorwire.functions.arguments import tensor
-from tensorwire.functions.creation import to_tensor
+from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, destination, dispatch
-from tensorwire.tensor.scope import scope
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.copies import copies_on, downloaded
+from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.rules import gradient
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
-from tensorwire_shared.places import Layout, Place
+from tensorwire_shared.places import Layout
 from tensorwire_shared.scalar import Scalar
 
 _V = TypeVar("_V")
@@ -26,13 +25,7 @@ def copy_to(x: _V, place: object, blocking: bool = True) -> _V:
     With `blocking=False` the call returns at once and the copy may overlap other work; later ops still see all of it.
     """
     leaves, structure = tree.flatten(x)
-    place, copies = Place(place), []
-    for leaf in map(tensor, leaves):
-        copies += dispatch("copy_to", [leaf], {"place": destination(place, leaf)[1], "blocking": bool(blocking)})
-    if blocking and scope.get().region is None:
-        for session in {copy._value.owner for copy in copies}:
-            session.synchronize()
-    return tree.unflatten(structure, copies)  # type: ignore[no-any-return]
+    return tree.unflatten(structure, copies_on(place, leaves, blocking))  # type: ignore[no-any-return]
 
 
 gradient("copy_to", lambda g: g)  # the engine takes it back to the source's place
@@ -41,14 +34,12 @@ gradient("copy_to", lambda g: g)  # the engine takes it back to the source's pla
 def to_numpy(x: Any) -> Any:
     """Nested containers with every tensor in them downloaded, in one round trip."""
     leaves, structure = tree.flatten(x)
-    values = [leaf._value for leaf in leaves if isinstance(leaf, Tensor)]
-    arrays = iter(transfer.download(values) if values else ())
-    return tree.unflatten(structure, [next(arrays) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+    return tree.unflatten(structure, downloaded(leaves))
 
 
 def assign(x: Any, output: Any = None) -> Any:
     """An independent copy of a tensor or structured value. `output`, if given, becomes it, shape and dtype included."""
-    if isinstance(x, tw.TensorArray | tw.SelectedRows):
+    if isinstance(x, TensorArray | SelectedRows):
         copy = tree.map_leaves(assign, x)
         if output is None:
             return copy

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import tensorwire as tw
 from tensorwire.functions.arguments import Integers, Operand, along, integer, optional_integer, tensor
-from tensorwire.functions.indexing import put_along_axis
+from tensorwire.functions.indexing import put_along_axis, take, take_along_axis
 from tensorwire.functions.statistical import reduce
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
-from tensorwire.tensor.tape import gradient, no_gradient
+from tensorwire.tensor.rules import gradient, no_gradient
 
 no_gradient("argmax", "argmin", "argsort", "count_nonzero", "nonzero", "searchsorted", "isin")
 
@@ -57,15 +56,7 @@ def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
 
 def searchsorted(x1: Operand, x2: Operand, /, side: str = "left", sorter: Operand = None) -> Tensor:
     """Where each element of `x2` would go in `x1`, which is sorted, or which `sorter` sorts."""
-    return apply("searchsorted", x1 if sorter is None else tw.take(x1, sorter), x2, side=side)
-
-
-def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1` where the condition is true, and `x2` elsewhere."""
-    return apply("where", condition, x1, x2)
-
-
-gradient("where", None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g))
+    return apply("searchsorted", x1 if sorter is None else take(x1, sorter), x2, side=side)
 
 
 def sort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
@@ -82,7 +73,7 @@ def argsort(x: Operand, /, axis: int | None = -1, *, descending: bool = False, s
 
 gradient(
     "sort",
-    lambda g, x, axis, descending: tw.take_along_axis(g, argsort(argsort(x, axis, descending=descending), axis), axis),
+    lambda g, x, axis, descending: take_along_axis(g, argsort(argsort(x, axis, descending=descending), axis), axis),
 )
 
 
@@ -106,7 +97,7 @@ def unique_all(x: Operand, /) -> UniqueAll:
 
 def _unique_gradient(g: Tensor | None, rank: Tensor, counts: Tensor) -> Tensor | None:
     """Equal elements share the gradient evenly."""
-    return None if g is None else tw.take(g / counts, rank)
+    return None if g is None else take(g / counts, rank)
 
 
 gradient("unique_all", lambda g, outs: _unique_gradient(g, *outs[2:]))

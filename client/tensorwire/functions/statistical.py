@@ -3,14 +3,16 @@
 import math
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, expand, filled, restore_axes
 from tensorwire.functions.arguments import Integers, Operand, integer, optional_dtype, optional_integers, tensor
-from tensorwire.functions.creation import to_tensor
-from tensorwire.functions.manipulation import sliced
+from tensorwire.functions.arithmetic import divide, multiply
+from tensorwire.functions.logic import isnan, where
+from tensorwire.functions.manipulation import broadcast_to, concat, flip, moveaxis, pad, reshape, sliced
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient, no_gradient
+from tensorwire.tensor.rules import gradient, no_gradient
+from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis, product, resized
@@ -48,7 +50,7 @@ def widened(x: Tensor) -> Tensor:
 
 def _divided(g: Tensor, divisor: Any) -> Tensor:
     """In float32 for a 16-bit float, since a count of 70,000 is infinite in float16."""
-    return tw.divide(widened(g), divisor).astype(g.dtype, copy=False)
+    return divide(widened(g), divisor).astype(g.dtype, copy=False)
 
 
 gradient(
@@ -80,7 +82,7 @@ def std(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0,
 gradient(
     "std",
     lambda g, x, out, axis, keepdims, correction: _var_gradient(
-        widened(g) / tw.where(out == 0, 1, out) / 2, x, axis, keepdims, correction
+        widened(g) / where(out == 0, 1, out) / 2, x, axis, keepdims, correction
     ),
 )
 
@@ -96,9 +98,9 @@ def min(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) 
 
 
 def extreme_gradient(g: Tensor, x: Tensor, out: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    winners = (x == restore_axes(out, x, axis, keepdims)) | tw.isnan(x)
+    winners = (x == restore_axes(out, x, axis, keepdims)) | isnan(x)
     ties = sum(winners, axis, dtype=dtypes.working(g.dtype), keepdims=True)
-    return tw.where(winners, restore_axes(g, x, axis, keepdims) / ties, 0)
+    return where(winners, restore_axes(g, x, axis, keepdims) / ties, 0)
 
 
 gradient("max", extreme_gradient)
@@ -116,17 +118,17 @@ def products_of_others(x: Tensor, axis: int) -> Tensor:
     def before(lane: Tensor) -> Tensor:
         return sliced(cumulative_prod(lane, axis=axis, include_initial=True), axis, None, -1)
 
-    return before(x) * tw.flip(before(tw.flip(x, axis)), axis)
+    return before(x) * flip(before(flip(x, axis)), axis)
 
 
 def _prod_gradient(g: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = normal_axes(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
-    lanes = tw.moveaxis(x.astype(g.dtype, copy=False), axes, last)
+    lanes = moveaxis(x.astype(g.dtype, copy=False), axes, last)
     shape = known(lanes.shape, "the gradient of prod")
-    others = products_of_others(tw.reshape(lanes, (*shape[: last.start], math.prod(shape[last.start :]))), -1)
-    others = conjugate(tw.moveaxis(tw.reshape(others, shape), last, axes))
-    return tw.multiply(restore_axes(g, x, axis, keepdims), others)
+    others = products_of_others(reshape(lanes, (*shape[: last.start], math.prod(shape[last.start :]))), -1)
+    others = conjugate(moveaxis(reshape(others, shape), last, axes))
+    return multiply(restore_axes(g, x, axis, keepdims), others)
 
 
 gradient("prod", _prod_gradient)
@@ -136,11 +138,11 @@ def _cumulative(name: str, x: Operand, axis: int | None, dtype: Any, initial: in
     x = tensor(x)
     if axis is None and x.ndim > 1:
         raise InvalidArgumentError(f"{name}: a tensor of shape {x.shape} needs an axis")
-    x = x if x.ndim else tw.reshape(x, 1)
+    x = x if x.ndim else reshape(x, 1)
     axis = normal_axis(integer(axis or 0), x.ndim)
     out = apply(name, x, axis=axis, dtype=optional_dtype(dtype))
     widths = [(int(n == axis), 0) for n in range(x.ndim)]
-    return out if initial is None else tw.pad(out, widths, constant_values=initial)
+    return out if initial is None else pad(out, widths, constant_values=initial)
 
 
 def cumulative_sum(
@@ -150,7 +152,7 @@ def cumulative_sum(
     return _cumulative("cumulative_sum", x, axis, dtype, 0 if include_initial else None)
 
 
-gradient("cumulative_sum", lambda g, axis: tw.flip(cumulative_sum(tw.flip(g, axis), axis=axis), axis))
+gradient("cumulative_sum", lambda g, axis: flip(cumulative_sum(flip(g, axis), axis=axis), axis))
 
 
 def cumulative_prod(
@@ -165,12 +167,12 @@ def _cumulative_prod_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> T
 
     def shifted(t: Tensor, by: int, fill: int = 0) -> Tensor:
         widths = [((-by, 0) if by < 0 else (0, by)) if n == axis else (0, 0) for n in range(t.ndim)]
-        return sliced(tw.pad(t, widths, constant_values=fill), axis, *((None, by) if by < 0 else (by, None)))
+        return sliced(pad(t, widths, constant_values=fill), axis, *((None, by) if by < 0 else (by, None)))
 
     factors, span = shifted(conjugate(x.astype(g.dtype, copy=False)), 1), 1
     while span < integer(x.shape[axis]):
         g, factors, span = g + factors * shifted(g, span), factors * shifted(factors, span), 2 * span
-    return tw.multiply(g, conjugate(shifted(out, -1, 1)))
+    return multiply(g, conjugate(shifted(out, -1, 1)))
 
 
 gradient("cumulative_prod", _cumulative_prod_gradient)
@@ -196,8 +198,8 @@ def diff(x: Operand, /, n: int = 1, axis: int = -1, *, prepend: Operand = None, 
         raise InvalidArgumentError(f"diff: n cannot be negative: {n}")
     parts = [to_tensor(part, near=x) for part in (prepend, x, append) if part is not None]
     edge = resized(x.shape, axis, 1)
-    parts = [part if part.ndim else tw.broadcast_to(part, edge) for part in parts]
-    out = tw.concat(parts, axis) if len(parts) > 1 or not n else parts[0]
+    parts = [part if part.ndim else broadcast_to(part, edge) for part in parts]
+    out = concat(parts, axis) if len(parts) > 1 or not n else parts[0]
     name = "not_equal" if out.dtype == dtypes.bool_ else "subtract"
     for _ in range(n):
         out = apply(name, sliced(out, axis, 1), sliced(out, axis, None, -1))

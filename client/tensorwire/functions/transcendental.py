@@ -2,12 +2,13 @@
 
 import math
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
 from tensorwire.functions.arguments import Operand
+from tensorwire.functions.arithmetic import divide
+from tensorwire.functions.logic import isnan, where
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.rules import gradient
 
 
 def sqrt(x: Operand, /) -> Tensor:
@@ -24,7 +25,7 @@ def hypot(x1: Operand, x2: Operand, /) -> Tensor:
 
 
 def _over_length(side: Operand, length: Tensor) -> Tensor:
-    return tw.divide(side, tw.where(length == 0, 1, length))
+    return divide(side, where(length == 0, 1, length))
 
 
 gradient("hypot", lambda g, x, out: g * _over_length(x, out), lambda g, y, out: g * _over_length(y, out))
@@ -86,7 +87,7 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
 def _share_of_sum(x: Operand, y: Operand) -> Tensor:
     """exp(x) / (exp(x) + exp(y)), from the difference, which the rounded result has lost. Equal infinities tie."""
     gap = x - y
-    return apply("sigmoid", tw.where(tw.isnan(gap) & (x == y), 0, gap))
+    return apply("sigmoid", where(isnan(gap) & (x == y), 0, gap))
 
 
 gradient("logaddexp", lambda g, x, y: g * _share_of_sum(x, y), lambda g, x, y: g * _share_of_sum(y, x))

@@ -8,14 +8,17 @@ for a loss that does not depend on those choices.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
 from tensorwire.functions.arguments import Operand
+from tensorwire.functions.arithmetic import real
+from tensorwire.functions.creation import tril, triu, zeros_like
 from tensorwire.functions.linear_algebra import adjoint
+from tensorwire.functions.logic import where
+from tensorwire.functions.manipulation import pad
 from tensorwire.linalg.solvers import identity, solve
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.rules import gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import known
 
@@ -45,7 +48,7 @@ def _diagonal_matrix(values: Tensor) -> Tensor:
 def _over_gaps(numerator: Tensor, values: Tensor) -> Tensor:
     """Element (i, j) divided by values[j] - values[i], and 0 where those are equal."""
     gaps = values[..., None, :] - values[..., :, None]
-    return tw.where(gaps == 0, 0, numerator / tw.where(gaps == 0, 1, gaps))
+    return where(gaps == 0, 0, numerator / where(gaps == 0, 1, gaps))
 
 
 def _skew(x: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
 
 def _cholesky_gradient(g: Tensor, out: Tensor, upper: bool) -> Tensor:
     g, lower = (adjoint(g), adjoint(out)) if upper else (g, out)
-    half = _right_divide(solve(adjoint(lower), _halved_diagonal(tw.tril(adjoint(lower) @ g))), lower)
+    half = _right_divide(solve(adjoint(lower), _halved_diagonal(tril(adjoint(lower) @ g))), lower)
     return (half + adjoint(half)) / 2
 
 
@@ -89,7 +92,7 @@ def eigh(x: Operand, /) -> EigResult:
 
 def _eigh_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
     values, vectors = outs
-    inner = tw.zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
+    inner = zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
     if gs[1] is not None:
         inner = inner + _over_gaps(_skew(adjoint(vectors) @ gs[1]) / 2, values)
     return vectors @ inner @ adjoint(vectors)
@@ -112,10 +115,10 @@ def eig(x: Operand, /) -> EigResult:
 def _eig_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
     values, vectors = outs
     back = adjoint(vectors)
-    inner = tw.zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
+    inner = zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
     if gs[1] is not None:
         turned = back @ gs[1]
-        stretch = tw.real(apply("diagonal", turned))[..., None, :]  # lost, since the vectors keep length 1
+        stretch = real(apply("diagonal", turned))[..., None, :]  # lost, since the vectors keep length 1
         inner = inner + _over_gaps(turned - (back @ vectors) * stretch, conjugate(values))
     return solve(back, inner @ back)
 
@@ -137,16 +140,16 @@ def qr(x: Operand, /, mode: str = "reduced") -> QRResult:
 def _qr_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
     q, r = outs
     inner, columns = known(r.shape[-2:], "the gradient of qr")
-    gq, gr = (tw.zeros_like(out) if g is None else g for g, out in zip(gs, outs))
+    gq, gr = (zeros_like(out) if g is None else g for g, out in zip(gs, outs))
     if inner > columns:
         gq, q = _with_complement(gq, q, columns), q[..., :columns]
         return _qr_gradient([gq, gr[..., :columns, :]], [q, r[..., :columns, :]])
     mixed = gr @ adjoint(r) - adjoint(q) @ gq
     if inner == columns:
-        upper = _halved_diagonal(tw.triu(mixed))
+        upper = _halved_diagonal(triu(mixed))
         return _right_divide(q @ (upper + adjoint(upper)) + gq, adjoint(r))
-    square = _right_divide(q @ _halved_diagonal(tw.tril(_skew(-mixed))), adjoint(r[..., :inner]))
-    return tw.pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
+    square = _right_divide(q @ _halved_diagonal(tril(_skew(-mixed))), adjoint(r[..., :inner]))
+    return pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
 
 
 gradient("qr", _qr_gradient)
@@ -160,8 +163,8 @@ def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
 def _svd_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
     rank = known(outs[1].shape[-1:], "the gradient of svd")[0]
     u, s, vh = outs[0][..., :rank], outs[1], outs[2][..., :rank, :]
-    inner = _diagonal_matrix(tw.zeros_like(s) if gs[1] is None else gs[1])
-    by_column, by_row, safe = s[..., None, :], s[..., :, None], tw.where(s == 0, 1, s)
+    inner = _diagonal_matrix(zeros_like(s) if gs[1] is None else gs[1])
+    by_column, by_row, safe = s[..., None, :], s[..., :, None], where(s == 0, 1, s)
     outside = []
     if gs[0] is not None:
         gu = _with_complement(gs[0], outs[0], rank)

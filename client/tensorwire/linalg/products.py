@@ -3,16 +3,22 @@
 import math
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import filled, restore_axes
+from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
+from tensorwire.functions.arithmetic import sign
+from tensorwire.functions.creation import arange
+from tensorwire.functions.data_types import result_type
 from tensorwire.functions.linear_algebra import pair
+from tensorwire.functions.logic import where
+from tensorwire.functions.manipulation import moveaxis, roll
 from tensorwire.functions.statistical import Axes, extreme_gradient, reduce, widened
 from tensorwire.linalg.decompositions import svdvals
 from tensorwire.linalg.solvers import default_cutoff
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import take_view
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, brief
@@ -25,7 +31,7 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
 
 
 def _diagonal_gradient(g: Tensor, x_like: Like, offset: int) -> Tensor:
-    along = tw.arange(g.shape[-1], device=g.place)
+    along = arange(g.shape[-1], device=g.place)
     rows, columns = along + max(-offset, 0), along + max(offset, 0)
     return apply("scatter_add", filled("zeros", x_like), g, rows, columns, index=("...", "operand", "operand"))
 
@@ -35,7 +41,7 @@ gradient("diagonal", _diagonal_gradient)
 
 def trace(x: Operand, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     """The sum of a diagonal of each matrix."""
-    return tw.sum(diagonal(x, offset=offset), -1, dtype=dtype)
+    return statistical.sum(diagonal(x, offset=offset), -1, dtype=dtype)
 
 
 def outer(x1: Operand, x2: Operand, /) -> Tensor:
@@ -48,12 +54,12 @@ def outer(x1: Operand, x2: Operand, /) -> Tensor:
 
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """The cross product of 3-element vectors along an axis."""
-    x1, x2 = (tw.moveaxis(x, axis, -1) for x in pair(x1, x2))
+    x1, x2 = (moveaxis(x, axis, -1) for x in pair(x1, x2))
     if not x1.shape[-1] == x2.shape[-1] == 3:
         raise InvalidArgumentError(f"cross: the vectors must have 3 elements, not {x1.shape[-1]} and {x2.shape[-1]}")
-    final, x1, x2 = tw.result_type(x1, x2), widened(x1), widened(x2)
-    product = tw.roll(x1, -1, -1) * tw.roll(x2, 1, -1) - tw.roll(x1, 1, -1) * tw.roll(x2, -1, -1)
-    return tw.moveaxis(product.astype(final, copy=False), -1, axis)
+    final, x1, x2 = result_type(x1, x2), widened(x1), widened(x2)
+    product = roll(x1, -1, -1) * roll(x2, 1, -1) - roll(x1, 1, -1) * roll(x2, -1, -1)
+    return moveaxis(product.astype(final, copy=False), -1, axis)
 
 
 def vector_norm(x: Operand, /, *, axis: Integers | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
@@ -63,11 +69,11 @@ def vector_norm(x: Operand, /, *, axis: Integers | None = None, keepdims: bool =
 
 def _vector_norm_gradient(g: Tensor, x: Tensor, out: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
     if math.isinf(ord):
-        return extreme_gradient(g, abs(x), out, axis, keepdims) * tw.sign(x)
-    g, norm = restore_axes(g, x, axis, keepdims), restore_axes(tw.where(out == 0, 1, out), x, axis, keepdims)
+        return extreme_gradient(g, abs(x), out, axis, keepdims) * sign(x)
+    g, norm = restore_axes(g, x, axis, keepdims), restore_axes(where(out == 0, 1, out), x, axis, keepdims)
     if ord in (0, 1, 2):
-        return g * (x / norm if ord == 2 else tw.sign(x) * ord)
-    return g * tw.sign(x) * (tw.where(x == 0, 1, abs(x)) / norm) ** (ord - 1)
+        return g * (x / norm if ord == 2 else sign(x) * ord)
+    return g * sign(x) * (where(x == 0, 1, abs(x)) / norm) ** (ord - 1)
 
 
 gradient("vector_norm", _vector_norm_gradient)
@@ -80,7 +86,7 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> T
     if ord == "fro":
         result = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
-        result = tw.sum(svdvals(widened(x)), -1).astype(dtypes.real_of(dtypes.inexact(x.dtype)), copy=False)
+        result = statistical.sum(svdvals(widened(x)), -1).astype(dtypes.real_of(dtypes.inexact(x.dtype)), copy=False)
     elif ord in (1, -1, 2, -2, math.inf, -math.inf):
         lengths = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
         result = vector_norm(lengths, axis=-1, ord=math.copysign(math.inf, ord))
@@ -97,7 +103,7 @@ def norm(x: Operand, ord: Any = None, axis: Integers | None = None, keepdims: bo
         raise InvalidArgumentError(f"norm: there is no norm of order {brief(ord)} over {len(axes)} axes")
     if ord is None or len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
-    result = matrix_norm(tw.moveaxis(x, axes, (-2, -1)), ord=ord)
+    result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return (
         restore_axes(result, x, axes, False) if keepdims and result.ndim else result[None, None] if keepdims else result
     )
@@ -108,4 +114,4 @@ def matrix_rank(x: Operand, /, *, rtol: Any = None) -> Tensor:
     x = tensor(x)
     values = svdvals(widened(x))
     cutoff = default_cutoff(x) if rtol is None else rtol[..., None] if getattr(rtol, "ndim", 0) else rtol
-    return tw.sum(values > values[..., :1] * cutoff, -1, dtype=dtypes.int64)
+    return statistical.sum(values > values[..., :1] * cutoff, -1, dtype=dtypes.int64)

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate
+from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Operand, integer, tensor
+from tensorwire.functions.arithmetic import imag
+from tensorwire.functions.creation import eye, zeros_like
+from tensorwire.functions.data_types import finfo
 from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.functions.statistical import widened
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.rules import gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.ops.shapes import check_rank, known
@@ -22,7 +25,7 @@ class SlogdetResult(NamedTuple):
 
 
 def identity(x: Tensor, axis: int = -1) -> Tensor:
-    return tw.eye(x.shape[axis], dtype=x.dtype, device=x.place)
+    return eye(x.shape[axis], dtype=x.dtype, device=x.place)
 
 
 def inv(x: Operand, /) -> Tensor:
@@ -58,7 +61,7 @@ def det(x: Operand, /) -> Tensor:
 
 def _cofactor_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     g, inverse = conjugate(g), inv(x).mT
-    return conjugate(tw.sum(g * out, (-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse)  # type: ignore[no-any-return]
+    return conjugate(statistical.sum(g * out, (-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse)  # type: ignore[no-any-return]
 
 
 gradient("det", lambda g, x: g[..., None, None] * conjugate(apply("cofactor", x)))
@@ -71,9 +74,9 @@ def slogdet(x: Operand, /) -> SlogdetResult:
 
 
 def _slogdet_gradient(gs: Sequence[Tensor | None], x: Tensor, outs: Sequence[Tensor]) -> Tensor:
-    factor = tw.zeros_like(outs[1]) if gs[1] is None else gs[1]
+    factor = zeros_like(outs[1]) if gs[1] is None else gs[1]
     if gs[0] is not None and dtypes.KIND[x.dtype] == "c":
-        factor = factor + 1j * tw.imag(gs[0] * conjugate(outs[0]))
+        factor = factor + 1j * imag(gs[0] * conjugate(outs[0]))
     return factor[..., None, None] * adjoint(inv(x))
 
 
@@ -84,7 +87,7 @@ def default_cutoff(x: Tensor) -> float:
     """Size times eps. For a 16-bit float that would soon pass 1, so its size counts only the float32 arithmetic."""
     check_rank(x._value.spec, 2, what="a matrix")
     size, dtype = max(known(x.shape[-2:], "the default rtol")), dtypes.inexact(x.dtype)
-    return max(size * tw.finfo(dtypes.working(dtype)).eps, tw.finfo(dtype).eps)
+    return max(size * finfo(dtypes.working(dtype)).eps, finfo(dtype).eps)
 
 
 def pinv(x: Operand, /, *, rtol: Any = None) -> Tensor:
@@ -107,7 +110,7 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     x, n = tensor(x), integer(n)
     Call("inv", {}).infer([x._value.spec])  # it must be square
     if n == 0:
-        return tw.zeros_like(x) + identity(x)
+        return zeros_like(x) + identity(x)
     base = result = inv(widened(x)) if n < 0 else widened(x)
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result

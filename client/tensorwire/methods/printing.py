@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorwire.core import transfer
-from tensorwire.core.values import Remote
+from tensorwire.core.session import Remote
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.scope import entering, no_grad
@@ -19,7 +19,10 @@ def describe(x: Tensor) -> str:
         fields = [f"shape={x.shape}", f"dtype={x.dtype}", f"place={x.place}"]
     except TensorwireError as error:  # a stale view whose session has ended
         return f"{_PREFIX}<{error}>)"
-    fields += [f"layout={x.layout}"] * (x.layout is not Layout.NCHW) + ["stop_gradient=False"] * (x._edge is not None)
+    if x.layout is not Layout.NCHW:
+        fields.append(f"layout={x.layout}")
+    if x._edge is not None:
+        fields.append("stop_gradient=False")
     try:
         with entering(None), no_grad():
             elements = _elements(x) if isinstance(x._value, Remote) else "<symbolic>"

@@ -2,12 +2,15 @@
 
 import math
 
-import tensorwire as tw
+from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Operand, integer
+from tensorwire.functions.arithmetic import clip
+from tensorwire.functions.logic import where
 from tensorwire.functions.statistical import widened
+from tensorwire.functions.transcendental import erf, exp, tanh
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import gradient
+from tensorwire.tensor.rules import gradient
 from tensorwire_shared.errors import InvalidArgumentError, brief
 
 
@@ -16,7 +19,7 @@ def relu(x: Operand) -> Tensor:
     return apply("relu", x)
 
 
-gradient("relu", lambda g, out: tw.where(out > 0, g, 0))
+gradient("relu", lambda g, out: where(out > 0, g, 0))
 
 
 def sigmoid(x: Operand) -> Tensor:
@@ -48,11 +51,11 @@ def gelu(x: Operand, approximate: bool | str = False) -> Tensor:
 
 
 def _gelu_gradient(g: Tensor, x: Tensor, approximate: bool) -> Tensor:
-    x = tw.clip(widened(x), -40, 40)  # the slope is exactly 0 or 1 beyond, and a larger cube could overflow
+    x = clip(widened(x), -40, 40)  # the slope is exactly 0 or 1 beyond, and a larger cube could overflow
     if not approximate:
-        return g * (0.5 * (1 + tw.erf(x * math.sqrt(0.5))) + x * tw.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+        return g * (0.5 * (1 + erf(x * math.sqrt(0.5))) + x * exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
     scale, cubic = math.sqrt(2 / math.pi), 0.044715
-    t = tw.tanh(scale * (x + cubic * x * x * x))
+    t = tanh(scale * (x + cubic * x * x * x))
     return g * 0.5 * (1 + t + x * (1 - t * t) * scale * (1 + 3 * cubic * x * x))
 
 
@@ -66,7 +69,7 @@ def softmax(x: Operand, axis: int = -1) -> Tensor:
 
 def softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
     g = widened(g)
-    return out * (g - tw.sum(g * out, axis, keepdims=True))
+    return out * (g - statistical.sum(g * out, axis, keepdims=True))
 
 
 gradient("softmax", softmax_gradient)
@@ -77,4 +80,4 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     return apply("log_softmax", x, axis=integer(axis))
 
 
-gradient("log_softmax", lambda g, out, axis: g - tw.exp(widened(out)) * tw.sum(widened(g), axis, keepdims=True))
+gradient("log_softmax", lambda g, out, axis: g - exp(widened(out)) * statistical.sum(widened(g), axis, keepdims=True))

@@ -4,17 +4,22 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import filled, unbroadcast
+from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Operand, integer
+from tensorwire.functions.data_types import result_type
+from tensorwire.functions.linear_algebra import matmul
+from tensorwire.functions.manipulation import repeat
 from tensorwire.functions.statistical import widened
 from tensorwire.nn.activations import softmax_gradient
 from tensorwire.nn.images import tensors
 from tensorwire.nn.layers import dropout
 from tensorwire.random import next_key
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, dispatch, strong
-from tensorwire.tensor.tape import gradient, is_recorded, joint_gradient
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.ops import strong
+from tensorwire.tensor.rules import gradient, joint_gradient
+from tensorwire.tensor.tape import is_recorded
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.shapes import check_rank
 
@@ -23,7 +28,7 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     own = integer(x.shape[-3])
     if not own or heads % own:
         raise InvalidArgumentError(f"attention: {heads} query heads cannot share {own} key or value heads evenly")
-    return x if own == heads else tw.repeat(x, heads // own, axis=-3)
+    return x if own == heads else repeat(x, heads // own, axis=-3)
 
 
 def scaled_dot_product_attention(
@@ -51,7 +56,7 @@ def scaled_dot_product_attention(
     attrs: dict[str, Any] = {"scale": scale, "is_causal": bool(is_causal)}
     if is_complex:  # which the whole op does not take
         weights = apply("attention_weights", widened(query), key, *masks, **attrs)
-        return tw.matmul(dropout(weights, dropout_p), value).astype(tw.result_type(query, key, value), copy=False)
+        return matmul(dropout(weights, dropout_p), value).astype(result_type(query, key, value), copy=False)
     attrs |= {"dropout_p": float(dropout_p), "enable_gqa": bool(enable_gqa)}
     inputs = [query, key, value, *masks, *(next_key(query) if attrs["dropout_p"] else ())]
     if is_recorded(*inputs):
@@ -90,7 +95,7 @@ class _LaidOut:
         return x if self._kept is None else x * self._kept
 
     def repeated(self, x: Tensor) -> Tensor:
-        return widened(x) if self._sharing == 1 else tw.repeat(widened(x), self._sharing, axis=-3)
+        return widened(x) if self._sharing == 1 else repeat(widened(x), self._sharing, axis=-3)
 
     def shared(self, g: Tensor | None) -> Tensor | None:
         """The reverse of `repeated`."""
@@ -130,7 +135,7 @@ def _second_gradients(gs: Sequence[Tensor | None], xs: Sequence[Any], attrs: dic
     query, key, value, weights = whole.query, whole.key, whole.value, whole.weights
     h_key, h_value = (None if h is None else whole.repeated(h) for h in (h_key, h_value))
     g_weights = whole.dropped(g @ value.mT)
-    centred = g_weights - tw.sum(g_weights * weights, -1, keepdims=True)
+    centred = g_weights - statistical.sum(g_weights * weights, -1, keepdims=True)
     g_scores, to_g, to_query, to_key, to_weights, to_value = weights * centred, [], [], [], [], None
     h_scores = [None if h_mask is None else widened(h_mask)]
     if h_query is not None:
@@ -140,7 +145,7 @@ def _second_gradients(gs: Sequence[Tensor | None], xs: Sequence[Any], attrs: dic
         h_scores.append((query @ h_key.mT) * scale)
         to_query.append(g_scores @ h_key)
     if (h := _total(h_scores)) is not None:
-        mean = tw.sum(h * weights, -1, keepdims=True)
+        mean = statistical.sum(h * weights, -1, keepdims=True)
         h_weights = whole.dropped(weights * (h - mean))
         to_g.append(h_weights @ value)
         to_weights.append(h * centred - mean * g_weights)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, expand
 from tensorwire.functions.arguments import Integers, Operand, integer, integers
+from tensorwire.functions.manipulation import pad
 from tensorwire.nn.images import batched, layout_of, tensors
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
-from tensorwire.tensor.tape import Like, joint_gradient
+from tensorwire.tensor.rules import joint_gradient
+from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.images import Sizes, per_axis
@@ -48,7 +49,7 @@ def _named_padding(
         raise InvalidArgumentError(f'{name}: padding="same" needs a stride of 1, not {stride}')
     totals = [gap * (integer(n) - 1) for n, gap in zip(taps, per_axis(dilation, x.ndim - 2, "dilation", 1))]
     if any(total % 2 for total in totals):
-        x = tw.pad(x, [(0, 0), (0, 0), *((0, total % 2) for total in totals)])
+        x = pad(x, [(0, 0), (0, 0), *((0, total % 2) for total in totals)])
     return x, tuple(total // 2 for total in totals)
 
 

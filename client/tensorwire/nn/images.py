@@ -4,13 +4,16 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import filled, reshape_as
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
-from tensorwire.functions.creation import to_tensor
+from tensorwire.functions.indexing import take
+from tensorwire.functions.manipulation import permute_dims, reshape
+from tensorwire.functions.statistical import cumulative_sum
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply, dispatch
-from tensorwire.tensor.tape import Like, gradient, is_recorded
+from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like, is_recorded
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.images import Sizes
@@ -85,11 +88,11 @@ def _max_pool_gradient(
 def _at_indices(g: Tensor, z: Tensor, layout: str) -> Tensor:
     """The elements of the images `g` at the indices `z`. It names no size, since a program may leave any open."""
     if layout == "NHWC":
-        g, z = (tw.permute_dims(x, (0, 3, 1, 2)) for x in (g, z))
-        return tw.permute_dims(_at_indices(g, z, "NCHW"), (0, 2, 3, 1))
-    flat = tw.reshape(g, -1)
-    starts = reshape_as(tw.cumulative_sum(filled("ones", flat, dtypes.int64)) - 1, g)[:, :, :1, :1]
-    return tw.take(flat, starts + z)
+        g, z = (permute_dims(x, (0, 3, 1, 2)) for x in (g, z))
+        return permute_dims(_at_indices(g, z, "NCHW"), (0, 2, 3, 1))
+    flat = reshape(g, -1)
+    starts = reshape_as(cumulative_sum(filled("ones", flat, dtypes.int64)) - 1, g)[:, :, :1, :1]
+    return take(flat, starts + z)
 
 
 gradient("max_pool2d", _max_pool_gradient)

@@ -2,17 +2,22 @@
 
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import conjugate, filled
+from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Operand, integer, tensor
+from tensorwire.functions.creation import arange
+from tensorwire.functions.indexing import scatter_add
 from tensorwire.functions.linear_algebra import right_gradient
+from tensorwire.functions.logic import where
+from tensorwire.functions.manipulation import moveaxis, reshape
 from tensorwire.functions.statistical import widened
 from tensorwire.nn.activations import softmax
 from tensorwire.random import next_key
 from tensorwire.structured import SelectedRows
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.tape import Like, gradient
+from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 
@@ -38,10 +43,10 @@ def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Any
     if not sparse and y_like.shape[0] is not None and dtypes.KIND[g.dtype] == "f":
         return apply("embedding_backward", x, g, rows=y_like.shape[0])
     if not sparse:
-        return tw.scatter_add(filled("zeros", y_like), x, g)
-    rows = tw.reshape(x.astype(dtypes.int64, copy=False), -1)
+        return scatter_add(filled("zeros", y_like), x, g)
+    rows = reshape(x.astype(dtypes.int64, copy=False), -1)
     count = -1 if rows.size is None else rows.size
-    return SelectedRows.of_parts(rows, tw.reshape(g, (count, *y_like.shape[1:])), integer(y_like.shape[0]))
+    return SelectedRows.of_parts(rows, reshape(g, (count, *y_like.shape[1:])), integer(y_like.shape[0]))
 
 
 gradient("embedding", None, _embedding_gradient)
@@ -67,15 +72,15 @@ def cross_entropy(
     A row whose label is `ignore_index` adds nothing, and is not counted in the mean. `reduction` is "mean", "sum" or
     "none".
     """
-    logits = logits if integer(axis) == -1 else tw.moveaxis(logits, axis, -1)
+    logits = logits if integer(axis) == -1 else moveaxis(logits, axis, -1)
     return apply("cross_entropy", logits, labels, ignore_index=integer(ignore_index), reduction=reduction)
 
 
 def _cross_entropy_gradient(g: Tensor, x: Tensor, y: Tensor, ignore_index: int, reduction: str) -> Tensor:
     counted, wide = y != ignore_index, dtypes.working(g.dtype)
-    weights = tw.where(counted, g / tw.sum(counted, dtype=wide) if reduction == "mean" else g, 0)
-    chosen = y[..., None] == tw.arange(x.shape[-1], device=g.place)
-    x = tw.where(counted[..., None], widened(x), 0)  # an ignored row may be all -inf, or NaN
+    weights = where(counted, g / statistical.sum(counted, dtype=wide) if reduction == "mean" else g, 0)
+    chosen = y[..., None] == arange(x.shape[-1], device=g.place)
+    x = where(counted[..., None], widened(x), 0)  # an ignored row may be all -inf, or NaN
     return (softmax(x) - chosen) * weights[..., None]
 
 

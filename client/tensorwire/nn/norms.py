@@ -4,15 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import tensorwire as tw
 from tensorwire.autograd.shaping import filled
+from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
-from tensorwire.functions.creation import to_tensor
-from tensorwire.functions.statistical import count, widened
+from tensorwire.functions.creation import asarray, ones_like
+from tensorwire.functions.data_types import finfo
+from tensorwire.functions.statistical import count, var, widened
+from tensorwire.functions.transcendental import sqrt
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.rules import joint_gradient
 from tensorwire.tensor.scope import no_grad
-from tensorwire.tensor.tape import Like, joint_gradient
+from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.shapes import check_kind, check_rank, known, normal_axes, shapes_agree
@@ -37,7 +41,7 @@ def _gradients(
         scaled, along, plain = dispatch("normalize_gradient", [g, x, mean, variance], attrs)
         return [scaled * weight if wanted[0] else None, along, plain]
     for_x = dispatch("normalize_gradient", [g * weight, x, mean, variance], attrs)[0] if wanted[0] else None
-    for_weight = g * (x - mean) * (1 / tw.sqrt(variance + attrs["eps"])) if wanted[1] else None
+    for_weight = g * (x - mean) * (1 / sqrt(variance + attrs["eps"])) if wanted[1] else None
     return [for_x, for_weight, g]
 
 
@@ -65,11 +69,11 @@ def _normalize_gradient(
 def _second_gradient(gs: Sequence[Any], xs: Sequence[Tensor], outs: Sequence[Tensor], attrs: Any) -> list[Any]:
     (g, x, mean, variance), axis = map(widened, xs), attrs["axis"]
     h, for_along, for_plain = (0 if each is None else widened(each) for each in gs)
-    factor, size = 1 / tw.sqrt(variance + attrs["eps"]), count(x, axis)
-    unit, scaled = (x - mean) * factor, h * factor * tw.ones_like(g)
-    for_along = for_along - tw.sum(scaled * unit, axis, keepdims=True) / size
+    factor, size = 1 / sqrt(variance + attrs["eps"]), count(x, axis)
+    unit, scaled = (x - mean) * factor, h * factor * ones_like(g)
+    for_along = for_along - statistical.sum(scaled * unit, axis, keepdims=True) / size
     if attrs["centred"]:
-        for_plain = for_plain - tw.sum(scaled, axis, keepdims=True) / size
+        for_plain = for_plain - statistical.sum(scaled, axis, keepdims=True) / size
     for_unit = for_along * g - scaled * outs[1] / size
     for_variance = -0.5 * factor * factor * (h * outs[0] + for_unit * unit)
     return [scaled + for_along * unit + for_plain, for_unit * factor, -for_unit * factor, for_variance]
@@ -86,7 +90,7 @@ def layer_norm(x: Operand, weight: Operand = None, bias: Operand = None, eps: fl
 
 def _layer_norm_gradient(g: Tensor, x: Tensor, y: Any, likes: Sequence[Any], wanted: Sequence[bool], eps: float) -> Any:
     axes, x = tuple(range(-max(1, *(getattr(like, "ndim", 0) for like in likes[1:])), 0)), widened(x)
-    statistics = tw.mean(x, axes, keepdims=True), tw.var(x, axes, keepdims=True)
+    statistics = statistical.mean(x, axes, keepdims=True), var(x, axes, keepdims=True)
     return _gradients(g, x, y, likes[2], statistics, wanted, axis=axes, eps=eps, centred=True)
 
 
@@ -103,7 +107,7 @@ def rms_norm(input: Operand, normalized_shape: Integers, weight: Operand = None,
     if not shape or not shapes_agree(x.shape[-len(shape) :], shape):
         raise InvalidArgumentError(f"rms_norm: the shape {x.shape} does not end in the normalized_shape {shape}")
     weight = _shaped("rms_norm", "weight", weight, shape, shape, x)
-    eps = float(tw.finfo(dtypes.working(x.dtype)).eps) if eps is None else eps
+    eps = float(finfo(dtypes.working(x.dtype)).eps) if eps is None else eps
     return _like_input(_normalize(x, weight, None, tuple(range(-len(shape), 0)), eps, centred=False)[0], x)
 
 
@@ -153,7 +157,7 @@ def batch_norm(
     if not eps >= 0:
         raise InvalidArgumentError(f"batch_norm: eps cannot be negative or NaN: {eps}")
     if not training:
-        factor = (1 if weight is None else widened(weight)) / tw.sqrt(widened(variance) + eps)
+        factor = (1 if weight is None else widened(weight)) / sqrt(widened(variance) + eps)
         result = (widened(x) - mean) * factor
         return _like_input(result if bias is None else result + bias, x)
     if mean is not None and not all(isinstance(each, Tensor) and dtypes.KIND[each.dtype] == "f" for each in running):
@@ -184,4 +188,4 @@ def group_norm(
     given = {"weight": weight, "bias": bias}
     weight, bias = (_shaped("group_norm", *each, (channels,), (*split, 1), x) for each in given.items())
     result = _normalize(apply("reshape", x, shape=(batch, before, *split, after)), weight, bias, (1, 3, 4), eps)[0]
-    return tw.asarray(apply("reshape", _like_input(result, x), shape=(batch, *sizes)), layout=x.layout)
+    return asarray(apply("reshape", _like_input(result, x), shape=(batch, *sizes)), layout=x.layout)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Mapping, ValuesView
 from typing import Any
 
-import tensorwire as tw
 from tensorwire import tree
 from tensorwire.autograd.engine import dense
-from tensorwire.functions.creation import to_tensor
+from tensorwire.functions.creation import asarray, zeros_like
+from tensorwire.functions.placement import increment
+from tensorwire.functions.transcendental import sqrt
 from tensorwire.structured import SelectedRows
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.scope import no_grad, scope
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidArgumentError, InvalidTypeError
@@ -31,7 +33,7 @@ def _setting(name: str, value: Any) -> float:
 
 def _zeros(param: Tensor, shape: Any = None) -> Tensor:
     """State is float32 for a 16-bit parameter."""
-    return tw.zeros_like(param, dtypes.working(param.dtype), shape=shape)
+    return zeros_like(param, dtypes.working(param.dtype), shape=shape)
 
 
 def _kind(param: Tensor) -> tuple[Any, ...]:
@@ -135,7 +137,7 @@ class Optimizer:
             raise InvalidArgumentError('an optimiser\'s state is a dict with "lr" and "state", from state_dict()')
         current, structure = tree.flatten(tree.unflatten(self._structure, self._state))
         loaded = tree.aligned(saved["state"], structure, "the optimiser's state")
-        loaded = [tw.asarray(to_tensor(new, near=old), device=old.place) for old, new in zip(current, loaded)]
+        loaded = [asarray(to_tensor(new, near=old), device=old.place) for old, new in zip(current, loaded)]
         for old, new in zip(current, loaded):
             if old.shape != new.shape:
                 raise InvalidArgumentError(f"a saved state of shape {new.shape} does not fit one of shape {old.shape}")
@@ -195,10 +197,10 @@ class AdamW(Optimizer):
         super().__init__(params, lr)
 
     def _initial_state(self, param: Tensor) -> State:
-        return {"step": tw.zeros_like(param, dtypes.int64, shape=()), "mean": _zeros(param), "square": _zeros(param)}
+        return {"step": zeros_like(param, dtypes.int64, shape=()), "mean": _zeros(param), "square": _zeros(param)}
 
     def _update(self, param: Tensor, grad: Any, state: State, lr: Tensor) -> None:
-        step, whole = tw.increment(state["step"]), (param, state["mean"], state["square"])
+        step, whole = increment(state["step"]), (param, state["mean"], state["square"])
         if self._lazy and isinstance(grad, SelectedRows):
             parts = [x[grad.rows] for x in whole]
             self._move(grad.row_totals(), step, lr, *parts)
@@ -210,8 +212,8 @@ class AdamW(Optimizer):
     def _move(self, grad: Tensor, step: Tensor, lr: Tensor, *targets: Tensor) -> None:
         (param, mean, square), (beta1, beta2) = targets, self._betas
         # The small factors come first, so that the large ops are one unbroken chain for the server to fuse.
-        size, unbias = lr / (1 - beta1**step).astype(lr.dtype), tw.sqrt(1 - beta2**step).astype(lr.dtype)
+        size, unbias = lr / (1 - beta1**step).astype(lr.dtype), sqrt(1 - beta2**step).astype(lr.dtype)
         decay = lr * self._decay
         mean += (1 - beta1) * (grad - mean)
         square += (1 - beta2) * (grad * grad - square)
-        param -= size * mean / (tw.sqrt(square) / unbias + self._eps) + decay * param
+        param -= size * mean / (sqrt(square) / unbias + self._eps) + decay * param

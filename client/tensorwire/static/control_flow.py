@@ -1,33 +1,35 @@
 """Branches and loops. In a program they run on the server; eagerly they are Python's own, and wait for each test."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorwire import tree
 from tensorwire.autograd.engine import dense, own, propagate
-from tensorwire.functions.creation import asarray, to_tensor, zeros_like
-from tensorwire.static.region import FixedFloat, Region, symbol
+from tensorwire.functions.creation import asarray, zeros_like
+from tensorwire.static.numbers import FixedFloat, symbol
+from tensorwire.static.region import Region, current_region, values_of
+from tensorwire.static.sharing import BranchSharing
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import destination, dispatch, moved, strong
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.dispatch import dispatch
+from tensorwire.tensor.ops import destination, moved, strong
+from tensorwire.tensor.rules import refuse_gradient
 from tensorwire.tensor.scope import entering, grad_enabled, no_grad, scope
-from tensorwire.tensor.tape import REFUSED, Node, link
+from tensorwire.tensor.tape import Gradients, Node, link
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.dtypes import promote
 from tensorwire_shared.errors import ProgramError, brief
 from tensorwire_shared.specs import WEAK, Spec
 
-REFUSED["while_loop"] = "a loop keeps nothing of its iterations; write a fixed number of them as a Python loop"
-REFUSED["run"] = "an executor keeps no history; build the gradients into the program with static.gradients"
+refuse_gradient("while_loop", "a loop keeps nothing of its iterations; write a fixed number of them as a Python loop")
+refuse_gradient("run", "an executor keeps no history; build the gradients into the program with static.gradients")
 
 
 def _number_spec(value: Any) -> Spec | None:
-    spec = (
-        value._value.spec
-        if isinstance(value, Tensor)
-        else WEAK.get(float if type(value) is FixedFloat else type(value))
-    )
-    return spec if spec is not None and spec.weak else None
+    if isinstance(value, Tensor):
+        return value._value.spec if value._value.spec.weak else None
+    return WEAK.get(float if type(value) is FixedFloat else type(value))
 
 
 def _as_tensor(value: Any, like: Any = None) -> Tensor:
@@ -52,10 +54,10 @@ def _close(
     """Blocks that take their `leading` parameters and then the same captures, and the outer tensors for those."""
     sources = {}
     for region, outputs in zip(regions, results):
-        needed = region.needed(outputs)
+        needed = region.needed(values_of(outputs))
         sources.update({key: c.source for key, c in region.captures.items() if c.initial._value.id in needed})
     blocks = [
-        region.block([*params, *map(region.local, sources.values())], outputs)
+        region.block(values_of([*params, *map(region.local, sources.values())]), values_of(outputs))
         for region, params, outputs in zip(regions, leading, results)
     ]
     return blocks, list(sources.values())
@@ -72,13 +74,13 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
     In a program both are traced, and must give the same containers, shapes and dtypes. Neither may write to a tensor
     from outside it. Gradients follow the branch that is taken.
     """
-    parent, guard = scope.get()
+    parent, guard = current_region(), scope.get().place
     if parent is None or not isinstance(pred, Tensor):
         return true_fn() if pred else false_fn()
     pred, regions = parent.local(pred), [Region(parent), Region(parent)]
     with entering(regions[0], guard):
-        leaves, structure = tree.flatten(true_fn())
-        leaves = [x if _is_static(x) or _number_spec(x) else _settled(regions[0], x) for x in leaves]
+        returned, structure = tree.flatten(true_fn())
+        leaves = [x if _is_static(x) or _number_spec(x) else _settled(regions[0], x) for x in returned]
     with entering(regions[1], guard):
         others = tree.aligned(false_fn(), structure, "the results of both branches")
         for x, y in zip(leaves, others):
@@ -88,8 +90,11 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
         second = [_settled(regions[1], _widened(y, x), x) for x, y in pairs]
     with entering(regions[0], guard):
         first = [_settled(regions[0], x, y) for (x, _), y in zip(pairs, second)]
-    outputs = iter(_branch(symbol(pred._value), regions, [first, second]))
-    return tree.unflatten(structure, [x if _is_static(x) else next(outputs) for x in leaves])
+    given = [[x for x in row if not _is_static(x)] for row in (returned, others)]
+    sharing = BranchSharing(regions, given)
+    outputs = _branch(symbol(pred._value), regions, sharing.with_scalars([first, second]))
+    results = iter(sharing.linked(outputs))
+    return tree.unflatten(structure, [x if _is_static(x) else next(results) for x in leaves])
 
 
 def _widened(value: Any, other: Any) -> Any:
@@ -110,25 +115,33 @@ def _branch(pred: Tensor, regions: Sequence[Region], results: Sequence[Sequence[
         outputs = _emit("cond", [pred], sources, branches=tuple(blocks))
     tracked = [any(x._edge is not None for x in pair) for pair in zip(*results)]
     if grad_enabled.get() and any(tracked):
-        node = _CondNode("cond", sources, outputs)
-        node.saved = pred, regions, results, sources
+        node = _CondNode("cond", sources, outputs, _Saved(pred, regions, results, sources))
         link(node, [out if is_tracked else None for out, is_tracked in zip(outputs, tracked)])
     return outputs
 
 
-class _CondNode(Node):
+class _Saved(NamedTuple):
+    pred: Tensor
+    regions: Sequence[Region]
+    results: Sequence[Sequence[Tensor]]
+    sources: Sequence[Tensor]
+
+
+class _CondNode(Node[_Saved]):
     """Its backward pass is another cond, whose branches are the first ones with their own backward passes added."""
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
-        pred, regions, results, sources = self.saved
+    def backward(self, saved: _Saved, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
+        pred, regions, results, sources = saved
         chosen = [source for source, is_wanted in zip(sources, wanted) if is_wanted]
-        found = []
+        found: list[list[Any]] = []
         for region, outputs in zip(regions, results):
             with entering(region):
                 pairs = [(out, region.local(g)) for out, g in zip(outputs, grads) if g is not None]
                 edges = [region.local(source)._edge for source in chosen]
-                reached = propagate([out for out, _ in pairs], [g for _, g in pairs], edges, True, True)
-                found.append([dense(reached.get(edge)) for edge in edges])
+                reached = propagate(
+                    [out for out, _ in pairs], [g for _, g in pairs], set(filter(None, edges)), True, True
+                )
+                found.append([edge and dense(reached.get(edge)) for edge in edges])
         present = [any(g is not None for g in pair) for pair in zip(*found)]
         for region, row in zip(regions, found):
             with entering(region):
@@ -155,7 +168,7 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
         bare = not several or (len(arguments) == 1 and not isinstance(result, list | tuple))
         return tree.aligned([result] if bare else result, structure, "the loop variables")
 
-    parent, guard = scope.get()
+    parent, guard = current_region(), scope.get().place
     near = next((x for x in leaves if isinstance(x, Tensor) and not _number_spec(x)), None)
     if parent is None:
         state = [own(to_tensor(leaf, near=near)) for leaf in leaves]

@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorwire import random, tree
+from tensorwire import tree
 from tensorwire.core import transfer
-from tensorwire.core.session import Session, current_session
-from tensorwire.core.values import Remote
-from tensorwire.functions.creation import asarray, host_array
+from tensorwire.core.current import current_session
+from tensorwire.core.session import Remote, Session
+from tensorwire.functions.creation import asarray
 from tensorwire.functions.placement import to_numpy
 from tensorwire.static.program import Program, default_main_program
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import moved
+from tensorwire.tensor.conversion import host_array
+from tensorwire.tensor.ops import moved
 from tensorwire.tensor.scope import entering, no_grad, scope
-from tensorwire.tensor.views import sever_views
+from tensorwire.tensor.views import sever, sever_views
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, OutOfRangeError, ProgramError, TensorwireError, brief
 from tensorwire_shared.places import Place
@@ -50,8 +51,9 @@ class Executor:
         if not isinstance(feed, Mapping | None):
             raise InvalidTypeError(f"the feed is a dict from names to values, not a {type(feed).__name__}")
         feed = dict(feed or {})
-        for name in feed.keys() - program.feeds.keys():
-            raise ProgramError(f"the program has no input {brief(name)}; it has {', '.join(program.feeds) or 'none'}")
+        if unknown := feed.keys() - program.feeds.keys():
+            names = ", ".join(program.feeds) or "none"
+            raise ProgramError(f"the program has no input {brief(unknown.pop())}; it has {names}")
         slots = [
             None if fetch is None else program.slot(fetch)
             for fetch in _flattened([] if fetch_list is None else fetch_list)
@@ -69,32 +71,36 @@ class Executor:
             return []
         needed = program.needs(results) | written.keys()
         tensors = [capture.source for capture in region.captures.values()] + tree.flatten(feed)[0]
-        session = next(
-            (x._value.owner for x in tensors if isinstance(x, Tensor) and isinstance(x._value, Remote)), None
-        )
-        session = session or current_session()
+        eager = (x._value.owner for x in tensors if isinstance(x, Tensor) and isinstance(x._value, Remote))
+        session = next(eager, None) or current_session()
         place = session.place(self.place)
         weights = program.weights(session, place, needed)
-        operands: dict[int, Any] = {var: x._value for var, x in weights.items() if var in needed}
-        for var, value in operands.items():
-            if (value.spec.shape, value.spec.dtype) != (region.params[var].shape, region.params[var].dtype):
-                raise ProgramError(f"a tensor that was captured as {region.params[var]} has become {value.spec}")
+        operands: dict[int, Any] = {var: x for var, x in weights.items() if var in needed}
+        for var, x in operands.items():
+            if (x.shape, x.dtype) != (region.params[var].shape, region.params[var].dtype):
+                raise ProgramError(f"a tensor that was captured as {region.params[var]} has become {x._value.spec}")
         for name, slot in program.feeds.items():
             if name in feed:
                 for var, part in zip(slot.variables, _parts(name, slot, feed[name])):
-                    operands[var] = _fed(name, region.params[var], part, session, place)._value
+                    operands[var] = _fed(name, region.params[var], part, session, place)
             elif not needed.isdisjoint(slot.variables):
                 raise ProgramError(f"the feed {name!r} is missing")
         if region.key:
-            operands.update(zip((x._value.id for x in region.key), random.advance(session, region.draws)))
+            operands.update(zip((x._value.id for x in region.key), session.take_keys(region.draws)))
         positions = {var: position for position, var in enumerate(operands)}
         replaced = tuple(positions[var] for var in written)
-        values = program.runner().run(session, place, tuple(operands), list(operands.values()), results, replaced)
-        for var, value in zip(written, values[len(fetched) :]):
-            if (value.spec.shape, value.spec.dtype) != (weights[var].shape, weights[var].dtype):
-                sever_views(weights[var])  # they keep the old value, as after an eager assign
-            writes.rebind(weights[var], Tensor(value))
-        return list(map(Tensor, values[: len(fetched)]))
+        targets = [weights[var] for var in written]
+        for target in targets:
+            writes.settle(target)
+        with session.write_lock:
+            draft = program.runner().draft(session, place, tuple(operands), list(operands.values()), results, replaced)
+            outputs = list(map(Tensor, draft.results))
+            for target, new in zip(targets, outputs[len(fetched) :]):
+                if (new.shape, new.dtype) != (target.shape, target.dtype):
+                    sever(target)
+                    sever_views(target)  # they keep the old value, as after an eager assign
+            writes.commit(draft, targets, outputs[len(fetched) :], [False] * len(targets))
+        return outputs[: len(fetched)]
 
 
 def _flattened(fetches: Any) -> Iterator[Any]:

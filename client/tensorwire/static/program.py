@@ -1,8 +1,8 @@
 """Building, saving and loading programs."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,21 @@ import msgpack
 from tensorwire import tree
 from tensorwire.autograd.functional import as_list, gradients_of
 from tensorwire.core import transfer
-from tensorwire.core.session import Session
-from tensorwire.core.values import Remote, Value
+from tensorwire.core.context import Setting
+from tensorwire.core.session import Remote, Session
+from tensorwire.core.sink import Value
 from tensorwire.files.atomic import replacing
 from tensorwire.functions.arguments import integer
 from tensorwire.static.listing import listing
-from tensorwire.static.region import Region
+from tensorwire.static.region import Region, current_region
 from tensorwire.static.runner import Runner
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.scope import entering, scope
+from tensorwire.tensor.scope import Scope, entering, scope
 from tensorwire.tensor.views import root_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.blocks import Block, Instruction, prune
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
 from tensorwire_shared.limits import check_name
 from tensorwire_shared.places import Layout, Place
@@ -45,7 +47,8 @@ class Program:
         self._loaded_writes: dict[int, int] = {}
         self._resident: dict[Session, dict[int, Tensor]] = {}  # the constants and loaded weights, once uploaded
         self._runner: Runner | None = None
-        self._needs: dict[tuple[int, ...], set[int]] = {}
+        self._needs: Cache[tuple[int, ...], set[int]] = Cache(64)
+        _programs[self.region] = self
 
     @property
     def ops(self) -> list[Instruction]:
@@ -86,9 +89,7 @@ class Program:
         return known
 
     def needs(self, results: tuple[int, ...]) -> set[int]:
-        if results not in self._needs:
-            self._needs = {**dict(list(self._needs.items())[-63:]), results: prune(self.region.ops, results)[1]}
-        return self._needs[results]
+        return self._needs.get(results) or self._needs.put(results, prune(self.region.ops, results)[1])
 
     def weights(self, session: Session, place: Place, needed: set[int]) -> dict[int, Tensor]:
         """The tensors behind the parameters that are not fed. The program's own are brought to `place`."""
@@ -143,30 +144,25 @@ class Program:
         return f"<Program of {len(self.region.ops)} ops, feeds {list(self.feeds)}, outputs {list(self.outputs)}>"
 
 
+_programs: weakref.WeakValueDictionary[Region, Program] = weakref.WeakValueDictionary()
 _default = Program()
-_building: dict[Region, Program] = {}
 
 
 def default_main_program() -> Program:
     """The program of the enclosing `program_guard`, or else the default one."""
-    region = scope.get().region
-    return _default if region is None else _building.get(region.lineage[0], _default)
+    region = current_region()
+    return _default if region is None else _programs.get(region.lineage[0], _default)
 
 
-@contextlib.contextmanager
-def program_guard(program: Program | None = None) -> Iterator[Program]:
+def program_guard(program: Program | None = None) -> Setting[Scope]:
     """Record the ops inside into `program`, by default the default one, instead of running them."""
-    program = default_main_program() if program is None else program
-    if not isinstance(program, Program):
-        raise InvalidTypeError(f"program_guard takes a Program, not {brief(program)}")
-    outermost = program.region not in _building
-    _building[program.region] = program
-    try:
-        with entering(program.region, scope.get().place):
-            yield program
-    finally:
-        if outermost:
-            _building.pop(program.region, None)
+
+    def inside(outer: Scope) -> Scope:
+        if not isinstance(program, Program | None):
+            raise InvalidTypeError(f"program_guard takes a Program, not {brief(program)}")
+        return Scope((program or default_main_program()).region, outer.place)
+
+    return Setting(scope, inside, gives=default_main_program)
 
 
 def data(
@@ -210,7 +206,7 @@ def data(
 def gradients(targets: Any, inputs: Any, target_gradients: Any = None) -> list[Any]:
     """Add ops for the gradient of the sum of `targets` with respect to each of `inputs`, or None where it has none."""
     first = targets[0] if isinstance(targets, list | tuple) and targets else targets
-    if not isinstance(first, Tensor) or isinstance(first._value, Remote):
+    if not isinstance(first, Tensor) or not isinstance(first._value.owner, Region):
         raise ProgramError("static.gradients takes a program's tensors; for eager ones use tw.grad")
     with entering(first._value.owner):
         return gradients_of(as_list(targets, "targets"), as_list(inputs, "inputs"), target_gradients, True, True)

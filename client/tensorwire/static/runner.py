@@ -1,20 +1,20 @@
 """Running a block on the server: it is sent once to each session, and run by id from then on."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-from tensorwire.connection.sites import site_of
-from tensorwire.core.session import Session
-from tensorwire.core.values import Remote, Value
-from tensorwire.tensor.dispatch import emit
-from tensorwire_shared import dtypes
+from tensorwire.core.session import Handle, Session
+from tensorwire.core.sink import Draft, Value
+from tensorwire.tensor.base import Tensor
 from tensorwire_shared.binding import bind_run
-from tensorwire_shared.blocks import Block
+from tensorwire_shared.blocks import Block, Operand
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.calls import Call
-from tensorwire_shared.errors import InvalidArgumentError, LimitError
+from tensorwire_shared.dtypes import Number
+from tensorwire_shared.errors import LimitError
+from tensorwire_shared.instructions import Define
 from tensorwire_shared.limits import MAX_PROGRAM_BYTES, format_size
 from tensorwire_shared.places import Place
-from tensorwire_shared.specs import WEAK, Spec, spec_of, to_literal
+from tensorwire_shared.specs import WEAK, Spec, to_literal
 
 _MAX_BINDINGS = 256
 
@@ -24,31 +24,32 @@ class Runner:
         if len(block.packed) > MAX_PROGRAM_BYTES:
             raise LimitError(f"a program's instructions may take {format_size(MAX_PROGRAM_BYTES)}; use a while_loop")
         self.block = block
-        self._defined: dict[Session, Remote] = {}
-        self._bindings: dict[tuple[Any, ...], tuple[bytes, list[Spec]]] = {}
+        self._defined: dict[Session, Handle] = {}
+        self._bindings: Cache[tuple[Hashable, ...], tuple[Call, list[Spec]]] = Cache(_MAX_BINDINGS)
 
-    def run(
+    def draft(
         self,
         session: Session,
         place: Place,
         params: tuple[int, ...],
-        operands: Sequence[Any],
+        operands: Sequence[Tensor | Number],
         results: tuple[int, ...],
         writes: tuple[int, ...] = (),
-    ) -> list[Remote]:
-        """Operands are values or Python numbers. The last results replace the operands at the positions `writes`."""
-        specs, ids = [], []
+    ) -> Draft:
+        """The last results replace the operands at the positions `writes`."""
+        specs: list[Spec] = []
+        ids: list[Operand] = []
+        reads: list[Value] = []
         for operand in operands:
-            if not isinstance(operand, Value):
+            if isinstance(operand, Tensor):
+                value = operand._value
+                reads.append(value)
+                specs.append(value.spec)
+                ids.append(value.id)
+            else:
                 specs.append(WEAK[type(operand)])
                 ids.append(to_literal(operand))
-            elif operand.owner is session:
-                specs.append(operand.spec)
-                ids.append(operand.id)  # type: ignore[arg-type]
-            else:
-                if isinstance(operand, Remote):
-                    operand.owner.channel.check()
-                raise InvalidArgumentError("the program's tensors belong to different sessions")
+        session.check_owns(reads)
         key = (place, params, results, writes, *specs)
         binding = self._bindings.get(key)
         if binding is None:
@@ -56,20 +57,18 @@ class Runner:
             bound = bind_run(self.block, call, specs)
             for op in bound.ops:
                 session.place(op.place)
-            if len(self._bindings) >= _MAX_BINDINGS:
-                self._bindings.clear()
-            binding = self._bindings[key] = call.packed, bound.result_specs
-        packed, outputs = binding
-        replaces = []
+            binding = self._bindings.put(key, (call, bound.result_specs))
+        call, outputs = binding
+        replaces: tuple[int, ...] = ()
         if writes and all(specs[n] is spec for n, spec in zip(writes, outputs[-len(writes) :])):
-            replaces = [ids[n] for n in writes]
-        return emit(session, packed, [self._program(session).id, *ids], outputs, replaces)  # type: ignore[arg-type]
+            replaces = tuple([ids[n] for n in writes])  # type: ignore[misc]
+        program = self._program(session)
+        return Draft(session, call, (program.id, *ids), list(map(session.new_value, outputs)), reads, None, replaces)
 
-    def _program(self, session: Session) -> Remote:
+    def _program(self, session: Session) -> Handle:
         program = self._defined.get(session)
         if program is None or program.id in session.channel.failed_at:
-            program = Remote(next(session.ids), spec_of((), dtypes.bool_), session)
-            session.submit(("define", program.id, self.block.packed), len(self.block.packed))
-            session.sites.append(site_of(program.id))
+            program = Handle(session)
+            session.submit(Define(program.id, self.block.packed), len(self.block.packed))
             self._defined = {s: p for s, p in self._defined.items() if not s.closed} | {session: program}
         return program

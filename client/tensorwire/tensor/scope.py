@@ -1,20 +1,52 @@
 """Where ops go: to the server or into a program, and on which place."""
 
-import contextlib
-from collections.abc import Iterator
+import abc
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from tensorwire.core.context import Setting, setting
+from tensorwire.core.recording import Recording
+from tensorwire.core.sink import Value
+from tensorwire.tensor.base import Tensor
 from tensorwire_shared.places import Place
+from tensorwire_shared.specs import Spec
 
-if TYPE_CHECKING:
-    from tensorwire.static.region import Region
 
-_T = TypeVar("_T")
+class Tracer(Recording):
+    """What tensors need of the program that is being built. static/region.py has the one that there is."""
+
+    @abc.abstractmethod
+    def local(self, x: Tensor) -> Tensor:
+        """The tensor that stands for `x` in here."""
+
+    @abc.abstractmethod
+    def wrap(self, value: Value) -> Tensor: ...
+
+    @abc.abstractmethod
+    def constant(self, array: Any, spec: Spec) -> Tensor:
+        """Host data. Writes to it last for one run."""
+
+    @abc.abstractmethod
+    def is_proxy(self, x: Tensor) -> bool:
+        """Whether `x` stands for a tensor from outside."""
+
+    @abc.abstractmethod
+    def check_write(self, root: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def note_write(self, root: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def note_read(self, numbers: list[Value]) -> None:
+        """The function asked for the values of these numbers, which they do not have."""
+
+    @abc.abstractmethod
+    def next_key(self) -> tuple[Tensor, ...]:
+        """The operands of a random draw."""
 
 
 class Scope(NamedTuple):
-    region: "Region | None" = None
+    region: Tracer | None = None
     place: Place | None = None
 
 
@@ -23,31 +55,24 @@ scope: ContextVar[Scope] = ContextVar("scope", default=EAGER)
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 
 
-@contextlib.contextmanager
-def setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+def _scope(region: Tracer | None, place: Place | None) -> Scope:
+    return EAGER if region is None and place is None else Scope(region, place)
 
 
-def entering(region: "Region | None", place: Place | None = None) -> contextlib.AbstractContextManager[None]:
-    return setting(scope, EAGER if region is None and place is None else Scope(region, place))
+def entering(region: Tracer | None, place: Place | None = None) -> Setting[Scope]:
+    return setting(scope, _scope(region, place))
 
 
-@contextlib.contextmanager
-def device_guard(place: object = None) -> Iterator[None]:
+def device_guard(place: object = None) -> Setting[Scope]:
     """Run the ops inside on `place`, copying their inputs there as needed. An in-place target keeps its place."""
-    with entering(scope.get().region, None if place in (None, "") else Place(place)):
-        yield
+    return Setting(scope, lambda outer: _scope(outer.region, None if place in (None, "") else Place(place)))
 
 
-def no_grad() -> contextlib._GeneratorContextManager[None]:
+def no_grad() -> Setting[bool]:
     """A context, or a decorator, in which ops record nothing for gradients."""
     return setting(grad_enabled, False)
 
 
-def enable_grad() -> contextlib._GeneratorContextManager[None]:
+def enable_grad() -> Setting[bool]:
     """Undo `no_grad` for the ops inside."""
     return setting(grad_enabled, True)

@@ -1,128 +1,133 @@
-"""In-place writes. Each is a pure op whose result the target is then rebound to."""
+"""In-place writes. Each is a pure op whose result the target is rebound to, in one step with issuing it."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire.core.values import Remote
+from tensorwire.core.context import setting
+from tensorwire.core.session import Remote, session_of
+from tensorwire.core.sink import Assignment, Draft
+from tensorwire.tensor import undecided
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply, dispatch, local, moved
-from tensorwire.tensor.scope import grad_enabled, scope
-from tensorwire.tensor.tape import Leaf
-from tensorwire.tensor.views import Step, block_of, make_stale, replay, root_of, sever_views, view_of
+from tensorwire.tensor.dispatch import apply, as_operands
+from tensorwire.tensor.ops import Prepared, issue, local, prepare
+from tensorwire.tensor.parties import Link, Party
+from tensorwire.tensor.scope import enable_grad, entering, grad_enabled, scope
+from tensorwire.tensor.steps import Steps, block_of
+from tensorwire.tensor.tape import is_guarded_leaf
+from tensorwire.tensor.views import View, as_view, locked, make_stale, replay, root_of, sever_views, view_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS
 from tensorwire_shared.calls import common_place
-from tensorwire_shared.errors import GradientError, InvalidArgumentError, InvalidTypeError, ProgramError
+from tensorwire_shared.errors import GradientError, InvalidArgumentError, InvalidTypeError
+from tensorwire_shared.ops.indexing import Index
 from tensorwire_shared.ops.shapes import shapes_agree
-
-_NO_LOCK = contextlib.nullcontext()
 
 
 def writable(target: Tensor) -> Tensor:
     """The tensor that a write to `target` really goes to, once it is known to be allowed."""
-    target = local(target)
-    view, root, region = view_of(target), root_of(target), scope.get().region
-    if view is not None and not view.writable:
+    region = scope.get().region
+    if region is not None:
+        target = region.local(target)
+        region.check_write(root_of(target))
+    elif target._alias is not None:
+        settle(target)
+    if (view := view_of(target)) is not None and not view.writable:
         raise InvalidArgumentError("a broadcast or diagonal view is read-only; write to a copy")
-    if region is not None and region.parent is not None and region.is_proxy(root):
-        raise ProgramError("a branch or loop body cannot write to a tensor from outside it; return the new value")
-    if root._edge is not None and isinstance(root._edge[0], Leaf) and root._edge[0].guarded and grad_enabled.get():
+    root = root_of(target)
+    if root._edge is not None and is_guarded_leaf(root) and grad_enabled.get():
         raise GradientError("cannot write to a leaf tensor that needs a gradient; do it under tw.no_grad()")
     return target
 
 
-def _locked(target: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """So that `x += 1` from several threads loses no update."""
-    value = root_of(target)._value
-    return value.owner.write_lock if isinstance(value, Remote) else _NO_LOCK
-
-
-def _snapshot(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return x
-    x = local(x)
-    return type(x)(x._value, x._edge) if x._value.spec.weak else Tensor(x._value, x._edge)
-
-
-def rebind(root: Tensor, result: Tensor) -> None:
-    make_stale(root)
-    root._value = result._value
-    if grad_enabled.get():
-        root._edge = result._edge
+def commit(draft: Draft, targets: Sequence[Tensor], results: Sequence[Tensor], histories: Sequence[bool]) -> None:
+    """Issue an op whose results are the targets' new values and, where `histories` says so, their new histories."""
+    assignments: list[Assignment] = []
+    roots, views = [], []
+    for target, result, has_history in zip(targets, results, histories):
+        if (view := view_of(target)) is not None:
+            views.append((view, result, has_history))
+            continue
+        make_stale(target)  # first, so that the server finds the old storage unshared and can write into it
+        roots.append(target)
+        assignments.append((target, "_value", result._value))
+        if has_history:
+            assignments.append((target, "_edge", result._edge))
+    draft.sink.overwrite(draft, [root._value for root in roots], assignments)
+    for view, result, has_history in views:
+        with setting(grad_enabled, has_history):
+            _scatter(view, (ELLIPSIS,), (), result)
 
 
 def _replace(
     root: Tensor,
     name: str,
-    operands: Sequence[Any],
+    inputs: Sequence[Any],
     attrs: dict[str, Any],
-    fit: Callable[[Tensor], Tensor] | None = None,
+    fit: Callable[[Prepared], Prepared] | None = None,
 ) -> None:
-    # The views go first, so that the server finds the old storage unshared and can write into it.
-    operands = list(map(_snapshot, operands))
-    make_stale(root)
-    result = dispatch(name, operands, attrs, replaces=root._value)[0]
-    rebind(root, _on_own_place(root, fit(result) if fit else result))
-
-
-def _on_own_place(root: Tensor, result: Tensor) -> Tensor:
-    region = scope.get().region
-    if region is not None and region.floating and region.is_proxy(root):
-        return result  # a run moves what it wrote to a captured tensor back by itself
-    return moved(result, root.place, replaces=root._value)
+    write, region = prepare(name, as_operands(name, inputs), attrs), scope.get().region
+    if fit is not None:
+        write = fit(write)
+    moves_back_itself = region is not None and region.floating and region.is_proxy(root)  # as a program's run does
+    if write.outputs[0].place != root.place and not moves_back_itself:
+        with entering(region):
+            write = prepare("copy_to", write.commit(), {"place": root.place, "blocking": False})
+    write.record()
+    draft = write.draft
+    if draft.results[0].spec is root._value.spec:
+        draft = draft._replace(replaces=(root._value.id,))
+    commit(draft, [root], write.outputs, [grad_enabled.get()])
+    if region is not None:
+        region.note_write(root)
 
 
 def update(target: Tensor, name: str, *operands: Any, **attrs: Any) -> Tensor:
     """`target = name(target, *operands)`, by the rules of NumPy's in-place operators."""
     x = writable(target)
 
-    def fit(result: Tensor) -> Tensor:
+    def fit(op: Prepared) -> Prepared:
+        (result,) = op.outputs
         if result._value.spec is x._value.spec:
-            return result
+            return op
         if not shapes_agree(result.shape, x.shape):
             raise InvalidArgumentError(f"{name}: a result of shape {result.shape} does not fit in place of {x.shape}")
         if not dtypes.casts_within_kind(result.dtype, x.dtype):
             raise InvalidTypeError(f"{name}: a {result.dtype} result cannot be stored in place in {x.dtype}")
+        op.commit()
         if result.layout is not x.layout:
             result = apply("set_layout", result, layout=x.layout.value)
-        return dispatch("astype", [result], {"dtype": x.dtype}, replaces=x._value)[0]
+        return prepare("astype", [result], {"dtype": x.dtype})
 
-    with _locked(x):
+    with locked(x):
         if view_of(x) is None:
             _replace(x, name, [x, *operands], attrs, fit)
         else:
-            scatter(x, (ELLIPSIS,), (), fit(apply(name, x, *operands, **attrs)))
+            scatter(x, (ELLIPSIS,), (), fit(prepare(name, as_operands(name, [x, *operands]), attrs)).commit()[0])
     return target
 
 
-def scatter(target: Tensor, index: tuple[Any, ...], operands: Sequence[Any], value: Any) -> None:
+def scatter(target: Tensor, index: Index, operands: Sequence[Any], value: Any) -> None:
     """`target[index] = value`."""
     x = writable(target)
-    view, root = view_of(x), root_of(x)
-    with _locked(x):
-        if isinstance(value, Tensor) and view_of(value) is not None and root_of(local(value)) is root:
-            value = apply("assign", value)  # copying the part spares the server a copy of the whole
-        steps = view.steps if view else ()
-        for n, step in reversed(list(enumerate(steps))):
-            if step.copies:
-                if steps[n + 1 :] or index != (ELLIPSIS,):
-                    value = _rewritten(root, steps[: n + 1], steps[n + 1 :], index, operands, value)
-                steps, index, operands = steps[:n], step.attrs["index"], step.operands
-        _replace(root, "setitem", [root, value, *operands], {"index": index, "view": block_of(root, steps)})
+    with locked(x):
+        _scatter(as_view(x), index, operands, value)
 
 
-def _rewritten(
-    root: Tensor,
-    outer: tuple[Step, ...],
-    inner: tuple[Step, ...],
-    index: tuple[Any, ...],
-    operands: Sequence[Any],
-    value: Any,
-) -> Tensor:
-    """The part of `root` that the `outer` steps copy, after a write to the view that the `inner` steps take of it."""
-    part = replay(root, outer)
-    return apply("setitem", part, value, *operands, index=index, view=block_of(part, inner))
+def _scatter(view: View, index: Index, operands: Sequence[Any], value: Any) -> None:
+    root, steps = view.root, view.steps
+    if isinstance(value, Tensor) and view_of(value) is not None and root_of(local(value)) is root:
+        value = apply("assign", value)  # copying the part spares the server a copy of the whole
+    for n, step in reversed(list(enumerate(steps))):
+        if step.copies:
+            if steps[n + 1 :] or index != (ELLIPSIS,):
+                value = _rewritten(replay(root, steps[: n + 1]), steps[n + 1 :], index, operands, value)
+            steps, index, operands = steps[:n], step.attrs["index"], step.operands
+    _replace(root, "setitem", [root, value, *operands], {"index": index, "view": block_of(root._value.spec, steps)})
+
+
+def _rewritten(part: Tensor, steps: Steps, index: Index, operands: Sequence[Any], value: Any) -> Tensor:
+    """A part that was copied out of a root, after a write to the view that the steps take of it."""
+    return apply("setitem", part, value, *operands, index=index, view=block_of(part._value.spec, steps))
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:
@@ -132,7 +137,7 @@ def overwrite(target: Tensor, source: Tensor) -> None:
     if guard is None and not (region and region.floating):
         common_place([x._value.spec, source._value.spec])
     alike = (x.shape, x.dtype) == (source.shape, source.dtype)
-    with _locked(x):
+    with locked(x):
         if view_of(x) is not None:
             if not alike:
                 raise InvalidArgumentError(f"assign: a view cannot change from {x._value.spec} to {source._value.spec}")
@@ -141,3 +146,38 @@ def overwrite(target: Tensor, source: Tensor) -> None:
         if not alike:
             sever_views(x)  # they keep the old value, as they would in NumPy had the name been rebound
         _replace(x, "assign", [source], {})
+
+
+def settle(x: Tensor) -> None:
+    """Make `x` share its elements with what it would have, had a traced `cond` run op by op."""
+    party = undecided.party_of(root_of(x))
+    if party is None or not isinstance(root_of(x)._value, Remote):
+        return
+    found = undecided.decided(party)
+    with locked(x):
+        for origin, sharers in found.items():
+            root = origin.root
+            if root is None:
+                sharers = [(sharer, link) for sharer, link in sharers if _view(sharer, link).writable]
+                if len(sharers) < 2:
+                    continue
+                root = _rebuilt(origin, sharers)
+            for sharer, link in sharers:
+                if view_of(sharer) is None:  # or another thread has settled it
+                    undecided.join(sharer, _view(root, link))
+        undecided.dissolve(party)
+
+
+def _view(root: Tensor, link: Link) -> View:
+    return View(root, link.steps, link.tracked)
+
+
+def _rebuilt(origin: Party, sharers: Sequence[tuple[Tensor, Link]]) -> Tensor:
+    """An origin that is gone. Only what its sharers hold of it can ever be seen."""
+    spec, session = origin.spec, session_of(sharers[0][0]._value)
+    with entering(None), enable_grad():
+        (root,) = issue("zeros", [], {"shape": spec.shape, "dtype": spec.dtype, "place": spec.place}, session=session)
+        root = apply("set_layout", root, layout=spec.layout.value)
+        for sharer, link in sharers:
+            _scatter(_view(root, link), (ELLIPSIS,), (), sharer)
+    return root

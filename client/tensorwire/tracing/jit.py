@@ -1,31 +1,27 @@
 """`jit`: trace a function into a program once for each signature, and make each call one instruction."""
 
 import functools
-import logging
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
-
-import numpy as np
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tensorwire import tree
 from tensorwire.autograd.functional import differentiating
-from tensorwire.core.session import Session, current_session, home
-from tensorwire.core.values import Remote
-from tensorwire.functions.creation import to_tensor
-from tensorwire.static.region import FixedFloat
+from tensorwire.core.context import setting
+from tensorwire.core.current import current_session, home
+from tensorwire.core.session import Session, session_of
+from tensorwire.static.numbers import FixedFloat
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.scope import grad_enabled, scope, setting
-from tensorwire.tracing.call import NUMBERS, kind_of
-from tensorwire.tracing.trace import FloatsRead, Trace, argument_names, name_of
-from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidTypeError, ProgramError, brief
+from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.scope import grad_enabled, scope
+from tensorwire.tracing.call import obstacle_to, run, sources_for
+from tensorwire.tracing.notices import Notices
+from tensorwire.tracing.signature import is_array_type, kind_of, odd_keys, unhashable
+from tensorwire.tracing.trace import FloatsRead, Trace
+from tensorwire_shared.caches import Cache
+from tensorwire_shared.errors import InvalidTypeError, ProgramError
 
-log = logging.getLogger("tensorwire")
 MAX_TRACES = 64  # signatures for each function; the one that was used longest ago makes room
 _MAX_VARIANTS = 4  # of one signature, which differ in what the function captured
-_WARN_AT_TRACE = 6
-_ARRAYS = (np.ndarray, np.inexact, dtypes.bfloat16.type)  # a NumPy integer or bool is static, like a Python one
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -33,115 +29,113 @@ _R = TypeVar("_R")
 def jit(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make a function that gives the same results as `fn` with one instruction a call, and without waiting.
 
-    Tensors, NumPy arrays and Python floats among the arguments, however nested, are inputs. Everything else is static:
+    Tensors, arrays and Python floats among the arguments, however nested, are inputs. Everything else is static:
     a new value, like a new shape or dtype, traces `fn` again. Tensors that it captures are read afresh at each call,
     and writes to them and to arguments take effect. Its Python side effects happen only while it is traced.
     """
     if not callable(fn):
         raise InvalidTypeError(f"jit takes a function, not a {type(fn).__name__}")
-    traces: dict[tuple[Any, ...], list[Trace]] = {}
-    fixed: dict[tree.Structure, set[int]] = {}  # the floats whose values the function needs while it is traced
-    retracing = _Retracing(fn)
+    traces = _Traces(fn)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        region, guard = scope.get()
-        if region is not None:  # it becomes part of the program that is being built
+        if scope.get().region is not None:  # it becomes part of the program that is being built
             return fn(*args, **kwargs)
         arguments = args, kwargs
         leaves, structure = tree.flatten(arguments)
         first = next((leaf for leaf in leaves if isinstance(leaf, Tensor)), None)
-        if first is not None and not isinstance(first._value, Remote):
-            raise ProgramError("this tensor is symbolic: use it inside its program_guard, or the function that made it")
-        session = current_session() if first is None else first._value.owner
-        uploaded = [n for n, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
+        session = current_session() if first is None else session_of(first._value)
+        uploaded = [n for n, leaf in enumerate(leaves) if type(leaf) is not Tensor and is_array_type(leaf.__class__)]
         for n in uploaded:
             leaves[n] = to_tensor(leaves[n], near=first)
-        while True:
-            for n in fixed.get(structure, ()) if fixed else ():
-                leaves[n] = FixedFloat(leaves[n]) if type(leaves[n]) is float else leaves[n]
-            kinds = tuple([kind_of(x) if isinstance(x, Tensor) else _static_kind(x) for x in leaves])
-            key = structure, kinds, session, guard, grad_enabled.get(), differentiating.get()
-            try:
-                variants = traces[key] = traces.pop(key, [])
-            except TypeError:
-                raise _unhashable(fn, structure, leaves) from None
-            for trace in variants:
-                if (sources := trace.sources(leaves)) is not None:
-                    break
-            else:
-                for stale in [k for n, k in enumerate(list(traces)[::-1]) if k[2].closed or n >= MAX_TRACES]:
-                    traces.pop(stale, None)
-                variants[:] = [old for old in variants if old.outer.rebound() is None][: _MAX_VARIANTS - 1]
-                try:
-                    trace = Trace(fn, session, leaves, structure, uploaded)
-                except FloatsRead as read:
-                    if len(fixed) >= MAX_TRACES:
-                        fixed.clear()
-                    fixed[structure] = fixed.get(structure, set()) | read.positions
-                    continue
-                variants.insert(0, trace)
-                sources = trace.sources(leaves)
-                retracing.count(session, structure, kinds)
-            break
-        if obstacle := "what it captures has changed" if sources is None else trace.obstacle(arguments, sources):
-            log.info("%s runs op by op, because %s", name_of(fn), obstacle)
+        trace, sources = traces.find(session, leaves, structure)
+        if not trace.written_arguments.isdisjoint(uploaded):
+            raise ProgramError("a jit function cannot write to a NumPy or other array that it is given; pass a tensor")
+        obstacle = "what it captures has changed" if sources is None else obstacle_to(trace, arguments, sources)
+        if sources is None or obstacle is not None:
+            traces.notices.op_by_op(str(obstacle))
             return fn(*args, **kwargs)
-        assert sources is not None
         if first is None and home.get() is None:  # what it captures decides the session, as it does eagerly
             for source in sources:
                 if source._value.owner is not session:
-                    with setting(home, source._value.owner):
+                    with setting(home, session_of(source._value)):
                         return call(*args, **kwargs)
-        return trace(arguments, leaves, sources)
+        return run(trace, arguments, leaves, sources)
 
     return call
 
 
-def _static_kind(x: Any) -> Any:
-    """The type keeps 1 from True, and the text 0.0 from -0.0."""
-    return type(x) if type(x) in NUMBERS else (FixedFloat, repr(x)) if type(x) is FixedFloat else (type(x), x)
+class _Nesting(NamedTuple):
+    """What is known of the calls whose arguments are nested in one way."""
+
+    fixed: set[int]  # the floats whose values the function needs while it is traced
+    has_odd_keys: bool
 
 
-def _unhashable(fn: Callable[..., Any], structure: tree.Structure, leaves: Sequence[Any]) -> InvalidTypeError:
-    for name, leaf in zip(argument_names(fn, structure), leaves):
-        try:
-            hash(leaf)
-        except TypeError:
-            return InvalidTypeError(
-                f"{name_of(fn)}: the argument {name} is static, so it must be hashable, and a {type(leaf).__name__} "
-                "is not. Pass tensors in lists, tuples and dicts"
-            )
-    return InvalidTypeError(f"{name_of(fn)}: a static argument must be hashable")
-
-
-class _Retracing:
-    """Warns once about a function that keeps being traced in one session."""
-
+class _Traces:
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn, self._session, self._count = fn, "", 0
-        self._last: dict[str, Any] = {}
+        self._fn, self.notices = fn, Notices(fn)
+        self._variants: Cache[Hashable, list[Trace]] = Cache(MAX_TRACES)
+        self._nestings: Cache[tree.Structure, _Nesting] = Cache(MAX_TRACES)
 
-    def count(self, session: Session, structure: tree.Structure, kinds: Sequence[Any]) -> None:
-        self._session, self._count = session.id, self._count + 1 if session.id == self._session else 1
-        old, new = self._last, dict(zip(argument_names(self._fn, structure), kinds))
-        self._last = new if self._count < _WARN_AT_TRACE else {}
-        if self._count != _WARN_AT_TRACE:
-            return
-        name = next((name for name in (*new, *old) if old.get(name) != new.get(name)), None)
-        if name is None:
-            reason = "a tensor that it captures was replaced, or changed its shape or dtype. Pass it as an argument"
-        else:
-            reads = isinstance(kind := new.get(name), tuple) and kind[0] is FixedFloat
-            advice = "The function reads its value" if reads else "Pass what varies as a float or a tensor of one shape"
-            reason = f"the argument {name} went from {_shown(old.get(name))} to {_shown(kind)}. {advice}"
-        message = f"{name_of(self._fn)} has been traced {_WARN_AT_TRACE} times, the last because {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    def find(
+        self, session: Session, leaves: Sequence[Any], structure: tree.Structure
+    ) -> tuple[Trace, list[Tensor] | None]:
+        """A trace for the call, and its sources. There are none if tracing changed what the function captures."""
+        nesting = self._nestings.get(structure)
+        if nesting is None:
+            nesting = self._nestings.put(structure, _Nesting(set(), bool(odd_keys(structure))))
+        fixed = nesting.fixed
+        while True:
+            given = (
+                [FixedFloat(x) if n in fixed and type(x) is float else x for n, x in enumerate(leaves)]
+                if fixed
+                else leaves
+            )
+            key = self._key(session, given, structure, nesting)
+            variants = self._variants.recall(key) or []
+            for trace in variants:
+                if (sources := sources_for(trace, leaves)) is not None:
+                    return trace, sources
+            try:
+                trace = Trace(self._fn, session, given, structure)
+                break
+            except FloatsRead as read:
+                fixed = fixed | read.positions
+            except (TypeError, ValueError) as error:
+                # It may have refused a traced float where it takes a real one. If not, it fails again.
+                floats = {n for n, x in enumerate(given) if type(x) is float}
+                if not floats or isinstance(error, ProgramError):
+                    raise
+                fixed = fixed | floats
+        nesting.fixed.update(fixed)
+        self._keep(key, [trace, *(old for old in variants if old.outer.is_current())])
+        self._warn(trace, given, structure)
+        return trace, sources_for(trace, leaves)
 
+    def _key(self, session: Session, leaves: Sequence[Any], structure: tree.Structure, nesting: _Nesting) -> Hashable:
+        try:
+            kinds = tuple(map(kind_of, leaves))
+        except TypeError:
+            raise unhashable(self._fn, structure, leaves) from None
+        keys = tuple(odd_keys(structure)) if nesting.has_odd_keys else ()
+        return structure, keys, kinds, session, scope.get().place, grad_enabled.get(), differentiating.get()
 
-def _shown(kind: Any) -> str:
-    if not isinstance(kind, tuple):
-        return "nothing" if kind is None else f"a {kind.__name__}"
-    if isinstance(kind[0], type):
-        return str(kind[1]) if kind[0] is FixedFloat else brief(kind[1])
-    return f"{kind[0]}{' with a gradient' * (len(kind) > 1)}"
+    def _keep(self, key: Hashable, variants: list[Trace]) -> None:
+        for other, traces in list(self._variants.items()):
+            if traces[0].session.closed:
+                self._variants.pop(other, None)
+        self._variants.put(key, variants[:_MAX_VARIANTS])
+
+    def _warn(self, trace: Trace, leaves: Sequence[Any], structure: tree.Structure) -> None:
+        self.notices.traced(trace.session, structure, leaves)
+        if trace.unseen:
+            self.notices.once(
+                f"captures a tensor ({trace.unseen[0]}) and cannot see how it is reached, so it would not notice "
+                "if another took its place. Pass it as an argument"
+            )
+        if trace.outer.frozen:
+            self.notices.once(
+                f"holds a copy of the array {trace.outer.frozen[0]}, and will not notice writes to it. "
+                "Pass it as an argument, or make a tensor of it"
+            )

@@ -1,42 +1,104 @@
 """The names through which a function reaches tensors from outside it: variables, attributes and items.
 
 A trace holds the tensors that it captured, and would not notice `self.w = self.w - step` by itself. The search looks
-at data only, calls none of the user's code, and is bounded, so a tensor may be captured by a name that it misses.
+at data only, calls none of the user's code, and is bounded. jit warns about a tensor that it finds no name for.
 """
 
 import contextlib
 import functools
 import itertools
+import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tensorwire.connection.sites import is_library
 from tensorwire.core.session import Session
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.views import root_of
+from tensorwire_shared.limits import MIB
 
 _MAX_NAMES = 20_000
 _MAX_ITEMS = 2_000  # of one container, so that a data set does not use up the search
+_MAX_COMPARED_BYTES = MIB
+_ATOMS = {int, float, complex, bool, str, bytes, type(None)}
 _MISSING = object()
 
 
 class _Name(NamedTuple):
     text: str
-    holder: Any  # a dict, a list or a closure's cell; None if it cannot be rebound
-    key: Any
+    holder: Any  # a dict, a list, a closure's cell or an object with slots; None if it cannot be rebound
+    key: Any  # for a slot, its descriptor
     value: Any
     parent: "_Name | None"
 
     def current(self) -> Any:
         try:
-            return self.holder.cell_contents if type(self.holder) is CellType else self.holder[self.key]
-        except (LookupError, ValueError):
+            if type(self.holder) is CellType:
+                return self.holder.cell_contents
+            if type(self.key) is MemberDescriptorType:
+                return self.key.__get__(self.holder)
+            return self.holder[self.key]
+        except (LookupError, ValueError, AttributeError):
             return _MISSING
 
+    def restore(self) -> None:
+        if type(self.holder) is CellType:
+            self.holder.cell_contents = self.value
+        elif type(self.key) is MemberDescriptorType:
+            self.key.__set__(self.holder, self.value)
+        elif self.current() is not _MISSING:
+            self.holder[self.key] = self.value
 
-def _globals_used(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_globals_used(inner) for inner in code.co_consts if type(inner) is CodeType))
+
+def _bound(text: str, holder: Any, key: Any, parent: _Name) -> _Name:
+    name = _Name(text, holder, key, None, parent)
+    return name._replace(value=name.current())
+
+
+def _words(code: CodeType) -> set[str]:
+    """The globals and attributes that the code names."""
+    return set(code.co_names).union(*(_words(inner) for inner in code.co_consts if type(inner) is CodeType))
+
+
+def _is_users(module: Any) -> bool:
+    if type(module) is not ModuleType:
+        return False
+    file = vars(module).get("__file__")
+    return module.__name__ not in sys.builtin_module_names if file is None else not is_library(file)
+
+
+def _in_function(name: _Name) -> Iterator[_Name]:
+    fn, words = name.value, _words(name.value.__code__)
+    found = [_bound(key, cell, None, name) for key, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ())]
+    found += [_bound(key, fn.__globals__, key, name) for key in sorted(words & fn.__globals__.keys())]
+    found.append(_Name("defaults", None, None, (fn.__defaults__, fn.__kwdefaults__), name))
+    modules = set()
+    for inner in found:
+        if _is_users(inner.value) and inner.value not in modules:
+            modules.add(inner.value)
+            attributes = vars(inner.value)
+            found += [
+                _bound(f"{inner.text}.{key}", attributes, key, inner) for key in sorted(words & attributes.keys())
+            ]
+        yield inner
+
+
+def _in_object(name: _Name) -> Iterator[_Name]:
+    value, kind = name.value, type(name.value)
+    if kind.__dictoffset__:
+        attributes = object.__getattribute__(value, "__dict__")
+        yield from (_Name(f"{name.text}.{key}", attributes, key, item, name) for key, item in list(attributes.items()))
+    for base in kind.__mro__:
+        if _is_users(sys.modules.get(base.__module__)):
+            for key, item in list(vars(base).items()):
+                if type(item) is MemberDescriptorType:
+                    yield _bound(f"{name.text}.{key}", value, item, name)
+                elif type(item) is FunctionType:  # a method has globals of its own
+                    yield _Name(key, None, None, item, name)
 
 
 def _inside(name: _Name) -> Iterator[_Name]:
@@ -49,35 +111,40 @@ def _inside(name: _Name) -> Iterator[_Name]:
     elif kind is FunctionType and value.__globals__.get("__name__", "").startswith("tensorwire."):
         yield _Name(text, None, None, vars(value).get("__wrapped__"), name)
     elif kind is FunctionType:
-        for key, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-            found = _Name(key, cell, None, None, name)
-            yield found._replace(value=found.current())
-        for key in sorted(_globals_used(value.__code__) & value.__globals__.keys()):
-            yield _Name(key, value.__globals__, key, value.__globals__[key], name)
+        yield from _in_function(name)
     elif issubclass(kind, dict):
         for key, item in list(itertools.islice(dict.items(value), _MAX_ITEMS)):
-            if isinstance(key, str | int):
+            if type(item) not in _ATOMS and isinstance(key, str | int | tuple):
                 yield _Name(f"{text}[{key!r}]", value, key, item, name)
-    elif issubclass(kind, list | tuple):
-        for key, item in enumerate(value[:_MAX_ITEMS]):
-            yield _Name(f"{text}[{key}]", value if issubclass(kind, list) else None, key, item, name)
-    elif kind.__dictoffset__ and not issubclass(kind, type | ModuleType | Session):
-        attributes = object.__getattribute__(value, "__dict__")
-        yield from (_Name(f"{text}.{key}", attributes, key, item, name) for key, item in list(attributes.items()))
+    elif issubclass(kind, list | tuple | deque):
+        for key, item in enumerate(list(itertools.islice(value, _MAX_ITEMS))):
+            if type(item) not in _ATOMS:
+                yield _Name(f"{text}[{key}]", None if issubclass(kind, tuple) else value, key, item, name)
+    elif not issubclass(kind, type | ModuleType | Session):
+        yield from _in_object(name)
 
 
-def _tensor_names(roots: Mapping[str, Any]) -> list[_Name]:
+def _search(roots: Mapping[str, Any]) -> list[_Name]:
+    """The names of tensors and of other libraries' arrays, nearest first."""
     queue = deque(_Name(text, None, None, value, None) for text, value in roots.items())
-    found, seen, budget = [], set(), _MAX_NAMES
+    found, seen, budget = [], {}, _MAX_NAMES
     while queue and budget:
         name, budget = queue.popleft(), budget - 1
-        if issubclass(type(name.value), Tensor):
+        if hasattr(type(name.value), "__dlpack__"):
             found.append(name)
         elif id(name.value) not in seen:
-            seen.add(id(name.value))
+            seen[id(name.value)] = name.value
             with contextlib.suppress(AttributeError):  # an extension type that hides its attributes
-                queue.extend(_inside(name))
+                queue.extend(inner for inner in _inside(name) if type(inner.value) not in _ATOMS)
     return found
+
+
+def _memory_of(value: Any) -> Any:
+    """The host memory of another library's array, if it has any."""
+    try:
+        return value if isinstance(value, np.ndarray) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        return np.empty(0)
 
 
 class OuterNames:
@@ -85,7 +152,9 @@ class OuterNames:
 
     def __init__(self, fn: Callable[..., Any], statics: Mapping[str, Any]) -> None:
         self._roots = {**statics, "": fn}
-        self._watch(_tensor_names(self._roots))
+        self._watch(_search(self._roots))
+        self._contents: list[tuple[Any, bytes]] = []
+        self.frozen: list[str] = []  # the arrays that are too large to compare at each call
 
     def _watch(self, names: list[_Name]) -> None:
         self._names, steps = names, {}
@@ -97,7 +166,31 @@ class OuterNames:
 
     def keep(self, captured: Collection[Any]) -> None:
         """Forget all but the names of the tensors with these ids."""
-        self._watch([name for name in self._names if id(root_of(name.value)) in captured])
+        tensors = [name for name in self._names if isinstance(name.value, Tensor)]
+        self._watch([name for name in tensors if id(root_of(name.value)) in captured])
+        self._reached = {id(root_of(name.value)) for name in self._names}
+
+    def reaches(self, root: Tensor) -> bool:
+        return id(root) in self._reached
+
+    def watch_arrays(self, uploaded: Sequence[Any]) -> None:
+        """Also watch the names of these host arrays, of which the trace holds copies, and what is in them."""
+        names, room = [], _MAX_COMPARED_BYTES
+        for name in _search(self._roots) if uploaded else ():
+            memory = None if isinstance(name.value, Tensor) else _memory_of(name.value)
+            parts = [] if memory is None else [array for array in uploaded if np.may_share_memory(array, memory)]
+            if parts:
+                names.append(name)
+            for part in {id(part): part for part in parts}.values():
+                if part.nbytes <= room:
+                    room -= part.nbytes
+                    self._contents.append((part, part.tobytes()))
+                elif part.flags.writeable:
+                    self.frozen.append(name.text.removeprefix("."))
+        self._watch(self._names + names)
+
+    def is_current(self) -> bool:
+        return self.rebound() is None and all(array.tobytes() == before for array, before in self._contents)
 
     def rebound(self) -> str | None:
         """A name that now stands for another tensor, if there is one."""
@@ -107,7 +200,7 @@ class OuterNames:
         else:
             return None
         # A new container of the same tensors changes nothing.
-        now = {(name.text, id(name.value)): name for name in _tensor_names(self._roots)}
+        now = {(name.text, id(name.value)): name for name in _search(self._roots)}
         for name in self._names:
             if (name.text, id(name.value)) not in now:
                 return name.text.removeprefix(".")
@@ -116,7 +209,4 @@ class OuterNames:
 
     def restore(self) -> None:
         for step in self._steps:
-            if type(step.holder) is CellType:
-                step.holder.cell_contents = step.value
-            elif step.current() is not _MISSING:
-                step.holder[step.key] = step.value
+            step.restore()

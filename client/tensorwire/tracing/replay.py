@@ -1,57 +1,59 @@
 """A traced computation that can be called on new values, and differentiated like any other op."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 from tensorwire import tree
 from tensorwire.autograd.engine import propagate
-from tensorwire.static.region import Region
+from tensorwire.static.region import Region, values_of
 from tensorwire.static.runner import Runner
+from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.scope import entering, grad_enabled
-from tensorwire.tensor.tape import Leaf, Node, link
+from tensorwire.tensor.tape import Gradients, Leaf, Node, link, node_of
 
 
-class Traced:
+class Replay:
     def __init__(
-        self, region: Region, inputs: Sequence[Tensor], outputs: Sequence[Tensor], writes: Sequence[int] = ()
+        self, region: Region, inputs: Sequence[Tensor], outputs: Sequence[Tensor], written: Sequence[int] = ()
     ) -> None:
-        """The last outputs replace the inputs at the positions `writes`."""
+        """The last outputs replace the inputs at the positions `written`."""
         assert region.session is not None
         self._region, self._session, self._inputs, self._outputs = region, region.session, inputs, outputs
-        needed = region.needed(outputs)
-        self._used = [n for n, x in enumerate(inputs) if x._value.id in needed or n in writes]
-        self._runner = Runner(region.block([inputs[n] for n in self._used], outputs))
+        needed = region.needed(values_of(outputs))
+        self._used = [n for n, x in enumerate(inputs) if x._value.id in needed or n in written]
+        self._runner = Runner(region.block([inputs[n]._value for n in self._used], values_of(outputs)))
         self._params = tuple(inputs[n]._value.id for n in self._used)
         self._results = tuple(x._value.id for x in outputs)
-        self._writes = tuple(map(self._used.index, writes))
+        self._written, self._writes = written, tuple(map(self._used.index, written))
         # A history that a backward pass inside the trace has used up is of no use outside it.
-        self.tracked = [x._edge is not None and x._edge[0].saved is not None for x in outputs]
+        self._tracked = [node is not None and node.saved is not None for node in map(node_of, outputs)]
         given = {x._edge for x in inputs}
         # A result that the function made a leaf is a new leaf at each call.
-        self._leaves = [
-            n for n, x in enumerate(outputs) if x._edge and x._edge not in given and isinstance(x._edge[0], Leaf)
-        ]
+        self._leaves = [n for n, x in enumerate(outputs) if x._edge not in given and isinstance(node_of(x), Leaf)]
         for n in self._leaves:
-            self.tracked[n] = False
-        self._backward: dict[tuple[Any, ...], tuple[Traced, tree.Structure, list[bool], list[Tensor]]] = {}
+            self._tracked[n] = False
+        self._backward: dict[Hashable, _Backward] = {}
 
-    def __call__(self, operands: Sequence[Any]) -> list[Tensor]:
-        """One instruction. An operand is a tensor, or a Python number."""
+    def __call__(self, operands: Sequence[Any], histories: Sequence[bool] = ()) -> list[Tensor]:
+        """One instruction. An operand is a tensor or a Python number. `histories` is as for `writes.commit`."""
         if not self._outputs:
             return []
-        values = [x._value if isinstance(x, Tensor) else x for x in map(operands.__getitem__, self._used)]
-        session = self._session
-        outputs = list(
-            map(Tensor, self._runner.run(session, session.places[0], self._params, values, self._results, self._writes))
-        )
-        for n in self._leaves:
-            outputs[n].stop_gradient = False
-        if any(self.tracked) and grad_enabled.get():
-            kept = [Tensor(x._value, x._edge) if isinstance(x, Tensor) else x for x in operands]
-            node = _CallNode("jit", [x for x in kept if isinstance(x, Tensor)], outputs)
-            node.saved = self, kept
-            link(node, [out if tracked else None for out, tracked in zip(outputs, self.tracked)])
+        session, used = self._session, [operands[n] for n in self._used]
+        with session.write_lock:
+            draft = self._runner.draft(session, session.places[0], self._params, used, self._results, self._writes)
+            outputs = list(map(Tensor, draft.results))
+            for n in self._leaves:
+                outputs[n].stop_gradient = False
+            if any(self._tracked) and grad_enabled.get():
+                kept = [Tensor(x._value, x._edge) if isinstance(x, Tensor) else x for x in operands]
+                node = _CallNode("jit", [x for x in kept if isinstance(x, Tensor)], outputs, (self, kept))
+                link(node, [out if tracked else None for out, tracked in zip(outputs, self._tracked)])
+            if self._written:
+                targets = [operands[n] for n in self._written]
+                writes.commit(draft, targets, outputs[-len(targets) :], histories)
+            else:
+                session.commit(draft)
         return outputs
 
     def backward(self, operands: Sequence[Any], grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Any]:
@@ -63,9 +65,7 @@ class Traced:
         results = iter(traced([*operands, *(g for g in grads if g is not None), *captured]))
         return tree.unflatten(structure, [next(results) if there else None for there in reached])  # type: ignore[no-any-return]
 
-    def _trace_backward(
-        self, grads: Sequence[Tensor | None], wanted: Sequence[bool]
-    ) -> tuple["Traced", tree.Structure, list[bool], list[Tensor]]:
+    def _trace_backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> "_Backward":
         region = self._region
         outputs = [out for out, g in zip(self._outputs, grads) if g is not None]
         weights = [region.parameter(g._value.spec, (Leaf(), 0)) for g in grads if g is not None]
@@ -76,13 +76,23 @@ class Traced:
         known = {x._value for x in self._inputs}
         late = [c for c in region.captures.values() if c.initial._value not in known]  # by a custom backward
         inputs = [*self._inputs, *weights, *(capture.initial for capture in late)]
-        traced = Traced(region, inputs, [g for g in results if g is not None])
-        return traced, structure, [g is not None for g in results], [capture.source for capture in late]
+        traced = Replay(region, inputs, [g for g in results if g is not None])
+        return _Backward(traced, structure, [g is not None for g in results], [capture.source for capture in late])
 
 
-class _CallNode(Node):
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Any]:
-        traced, operands = self.saved
+class _Backward(NamedTuple):
+    replay: Replay
+    structure: tree.Structure  # of the gradients, some of which are sparse
+    reached: list[bool]
+    captured: list[Tensor]
+
+
+_Saved = tuple[Replay, list[Any]]  # what was called, and on which operands
+
+
+class _CallNode(Node[_Saved]):
+    def backward(self, saved: _Saved, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
+        traced, operands = saved
         remaining = iter(wanted)
         results = traced.backward(operands, grads, [isinstance(x, Tensor) and next(remaining) for x in operands])
         return [g for g, x in zip(results, operands) if isinstance(x, Tensor)]

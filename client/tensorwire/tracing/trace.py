@@ -1,19 +1,33 @@
-"""Tracing a jit function, and telling when the trace would not do what the function does."""
+"""Running a jit function on proxies, and noting all that a call has to do besides its ops."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensorwire import tree
-from tensorwire.core.session import Session
-from tensorwire.static.region import Capture, Number, Region
+from tensorwire.autograd.engine import own
+from tensorwire.core.session import Remote, Session
+from tensorwire.core.sink import Value
+from tensorwire.static.region import Argument, Capture, GradPart, ProxyLeaf, Region
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.scope import scope
-from tensorwire.tensor.tape import Leaf
-from tensorwire.tensor.views import Step, View, attach, view_of
-from tensorwire.tracing.call import Compiled
+from tensorwire.tensor.ops import strong
+from tensorwire.tensor.parties import Party
+from tensorwire.tensor.scope import entering, scope
+from tensorwire.tensor.steps import Steps, values_in
+from tensorwire.tensor.tape import Leaf, node_of
+from tensorwire.tensor.undecided import Links, party_of
+from tensorwire.tensor.views import view_of
+from tensorwire.tracing.containers import Containers
 from tensorwire.tracing.outer_names import OuterNames
-from tensorwire_shared.errors import ProgramError
+from tensorwire.tracing.replay import Replay
+from tensorwire.tracing.signature import NUMBERS, argument_names, grad_kind, kind_of, name_of
+from tensorwire_shared.errors import InvalidTypeError, ProgramError
+from tensorwire_shared.specs import WEAK
+
+_PLAIN = (int, float, complex, str, bytes, type(None), np.dtype, np.generic)
+ARGUMENTS, SOURCES, OUTPUTS, CONSTANTS = range(4)
 
 
 class FloatsRead(Exception):
@@ -23,37 +37,73 @@ class FloatsRead(Exception):
         self.positions = positions
 
 
+class Ref(NamedTuple):
+    """Where a call finds something."""
+
+    among: int  # ARGUMENTS, SOURCES, OUTPUTS or CONSTANTS
+    position: int
+
+
+class Captured(NamedTuple):
+    tensor: Tensor
+    kind: Hashable
+
+
+class GradOf(NamedTuple):
+    source: int
+    part: int
+
+
+class ResultView(NamedTuple):
+    output: int
+    root: Ref
+    steps: Steps
+    tracked: bool
+
+
 class Trace:
+    """Its sources are the tensors that it reads: those among the arguments, captured ones, and gradients of both."""
+
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        session: Session,
-        leaves: Sequence[Any],
-        structure: tree.Structure,
-        uploaded: Sequence[int],
+        self, fn: Callable[..., Any], session: Session, leaves: Sequence[Any], structure: tree.Structure
     ) -> None:
-        regions: list[Region] = []
-        floats: dict[int, int] = {}  # each float's variable, and its position
+        self.session = session
+        self.numbers = [n for n, leaf in enumerate(leaves) if type(leaf) in NUMBERS]
+        self.constants: list[Any] = []
+        self.views: list[ResultView] = []
+        self.values: dict[Value, int] = {}  # the output for each position or flag that a view or a link needs
+        self._region = region = Region(session=session)
+        self._outputs: list[Tensor] = []
+        self._refs: dict[int, tuple[Any, Ref]] = {}  # by id, with the object so that the id stays its own
+        standing = list(leaves)
+        for n, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                standing[n] = region.capture(Argument(n), leaf).proxy
+            elif type(leaf) in NUMBERS:
+                standing[n] = region.parameter(WEAK[type(leaf)])
+        arguments = tree.unflatten(structure, standing)
+        self.containers = Containers(arguments)
+        statics = {name: x for name, x in zip(argument_names(fn, structure), leaves) if not isinstance(x, Tensor)}
+        self.outer = OuterNames(fn, statics)
+        with entering(region, scope.get().place):
+            self._plan_results(self._run(fn, arguments, standing), standing)
+        self._plan_sources([standing[n] for n in self.numbers])
+        self.outer.watch_arrays(region.uploaded)
+        region.uploaded, self._refs = [], {}
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            regions.append(scope.get().region)  # type: ignore[arg-type]
-            for n, x in enumerate(tree.flatten((args, kwargs))[0]):
-                if isinstance(x, Number) and type(leaves[n]) is float:
-                    floats[x._value.id] = n
-            result = fn(*args, **kwargs)
-            self._views = _views_among(result, regions[0])
-            return result
-
-        named = zip(argument_names(fn, structure), leaves)
-        self.outer = OuterNames(fn, {name: leaf for name, leaf in named if not isinstance(leaf, Tensor)})
+    def _run(self, fn: Callable[..., Any], arguments: Any, standing: Sequence[Any]) -> list[Any]:
+        """The leaves of the function's result, and of the containers that it changed."""
+        args, kwargs = arguments
         try:
-            self._compiled = Compiled(watched, session, leaves, structure, uploaded)
+            returned, self.structure = tree.flatten(self.containers.with_changes(fn(*args, **kwargs)))
+            returned = [self._region.local(x) if isinstance(x, Tensor) else x for x in returned]
         except ProgramError:
-            if regions and (read := regions[0].numbers_read & floats.keys()):
-                raise FloatsRead({floats[variable] for variable in read}) from None
+            floats = (n for n in self.numbers if standing[n]._value.spec is WEAK[float])
+            if read := {n for n in floats if standing[n]._value.id in self._region.numbers_read}:
+                raise FloatsRead(read) from None
             raise
         finally:
-            self.outer.keep(regions[0].captures if regions else ())
+            self.outer.keep(self._region.captures.keys())
             if (rebound := self.outer.rebound()) is not None:
                 self.outer.restore()
         if rebound is not None:
@@ -61,68 +111,105 @@ class Trace:
                 f"{name_of(fn)} gives the name {rebound} another value, which would happen only while it is traced. "
                 "Write in place, with an operator such as -= or with tw.assign, or return the new value"
             )
-        captures = regions[0].captures.values()
-        self._always = next(filter(None, map(_unrepeatable, captures)), None)
-        self._differentiates = any(c.initial._edge and c.initial._edge[0].asked for c in captures)  # type: ignore[attr-defined]
+        return returned
 
-    def sources(self, leaves: Sequence[Any]) -> list[Tensor] | None:
-        """The tensors to call it on, or None if it is out of date."""
-        return self._compiled.sources(leaves) if self.outer.rebound() is None else None
+    def _plan_results(self, returned: Sequence[Any], standing: Sequence[Any]) -> None:
+        grads: list[tuple[int, list[Any], tree.Structure]] = []
+        for n, capture in enumerate(list(self._region.captures.values())):
+            if isinstance(leaf := node_of(capture.initial), ProxyLeaf) and leaf.is_set:
+                grads.append((n, *tree.flatten(leaf.grad)))
+        for n, x in enumerate(standing):
+            self._refs[id(x)] = x, Ref(ARGUMENTS, n)
+        for n, capture in enumerate(self._region.captures.values()):
+            self._refs[id(capture.proxy)] = capture.proxy, Ref(SOURCES, n)
+        self.results = list(map(self._ref, returned))
+        self.set_grads = [(n, structure, list(map(self._ref, parts))) for n, parts, structure in grads]
+        self._plan_links()
 
-    def __call__(self, arguments: Any, leaves: Sequence[Any], sources: list[Tensor]) -> Any:
-        result = self._compiled(arguments, leaves, sources)
-        if self._views:
-            tensors = [*tree.flatten(result)[0], *sources]
-            for position, base, steps, tracked in self._views:
-                outer = view_of(tensors[base]) or View(tensors[base], (), True)
-                attach(tensors[position], View(outer.root, outer.steps + steps, outer.tracked and tracked))
-        return result
+    def _ref(self, x: Any) -> Ref:
+        """A result that is a view needs its root as well, since a write to either must reach the other."""
+        if isinstance(x, _PLAIN) and not isinstance(x, float):  # an equal argument may be the same object by chance
+            return self._constant(x)
+        if id(x) in self._refs:
+            return self._refs[id(x)][1]
+        if isinstance(x, float):
+            return self._constant(x)
+        if not isinstance(x, Tensor):
+            raise InvalidTypeError(
+                f"a jit function returns tensors, plain values and containers of them, not a {type(x).__name__}"
+            )
+        ref = Ref(OUTPUTS, self._output(x))
+        self._refs[id(x)] = x, ref
+        if (view := view_of(x)) is not None:
+            self.views.append(ResultView(ref.position, self._ref(view.root), view.steps, view.tracked))
+            self._hand_out(values_in(view.steps))
+        return ref
 
-    def obstacle(self, arguments: Any, sources: Sequence[Tensor]) -> str | None:
-        """Why a call on these tensors has to run op by op, if it has."""
-        if self._differentiates:  # the trace took each tensor that needs a gradient for a leaf of its own
-            nodes = [x._edge[0] for x in sources if x._edge is not None]
-            if len(set(nodes)) < len(nodes) or not all(isinstance(node, Leaf) and node.guarded for node in nodes):
-                return "it takes the gradient of inputs that depend on each other, or on tensors outside it"
-            if any(node.hooks for node in nodes):
-                return "it takes the gradient of a tensor that has a hook"
-        if not self._compiled.is_safe(sources):
-            return "it writes to a tensor that shares its elements with another input"
-        if not self._compiled.containers.is_safe(arguments):
-            return "it changes a list or dict that it is given twice"
-        return self._always
+    def _constant(self, x: Any) -> Ref:
+        self.constants.append(x)
+        return Ref(CONSTANTS, len(self.constants) - 1)
 
+    def _output(self, x: Tensor) -> int:
+        self._outputs.append(own(strong(x)))
+        return len(self._outputs) - 1
 
-def _views_among(result: Any, region: Region) -> list[tuple[int, int, tuple[Step, ...], bool]]:
-    """The results that are views of a result or a source. Positions count the results, and then the sources."""
-    results = [region.local(x) if isinstance(x, Tensor) else None for x in tree.flatten(result)[0]]
-    positions = {id(x): n for n, x in enumerate([*results, *(c.proxy for c in region.captures.values())])}
-    views = [(n, view_of(x)) for n, x in enumerate(results) if x is not None and positions[id(x)] == n]
-    return [(n, positions[id(v.root)], v.steps, v.tracked) for n, v in views if v and id(v.root) in positions]
+    def _hand_out(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if not isinstance(value, Remote) and value not in self.values:
+                self.values[value] = self._output(self._region.wrap(value))
+
+    def _plan_links(self) -> None:
+        """Keeps the links of cond's results only if they join two things that the caller will hold."""
+        refs: dict[Party, Ref] = {}
+        for x, ref in self._refs.values():
+            if isinstance(x, Tensor) and (party := party_of(x)) is not None:
+                refs[party] = ref
+        linked = [party for party in refs if party.links and len(refs.keys() & party.group()) > 1]
+        self.links = Links(linked)
+        self.parties = {party: refs[party] for party in self.links.parties if party in refs}
+        self._hand_out(self.links.values)
+
+    def _plan_sources(self, numbers: Sequence[Tensor]) -> None:
+        region = self._region
+        captures, positions = list(region.captures.values()), {key: n for n, key in enumerate(region.captures)}
+        self.written = [n for n, capture in enumerate(captures) if capture.written]
+        self.written_arguments = {
+            k.position for k, c in region.captures.items() if isinstance(k, Argument) and c.written
+        }
+        self.histories = [captures[n].proxy._edge is not captures[n].initial._edge for n in self.written]
+        inputs = [*(capture.initial for capture in captures), *numbers, *region.key]
+        outputs = [*self._outputs, *(own(captures[n].proxy) for n in self.written)]
+        self.replay, self.draws = Replay(region, inputs, outputs, self.written), region.draws
+        self.obstacle = next(filter(None, map(_unrepeatable, captures)), None)
+        if region.depends_on_sharing:
+            self.obstacle = (
+                "it writes to a result of cond, or to what a branch returned, and then needs the other. "
+                "Return a copy() from the branch"
+            )
+        leaves = [node_of(capture.initial) for capture in captures]
+        self.differentiates = any(isinstance(leaf, Leaf) and leaf.asked for leaf in leaves)
+        self.read_grads: dict[int, Hashable] = {}
+        self.sources: list[Argument | Captured | GradOf] = []
+        self.unseen: list[str] = []  # captured tensors that could be replaced without the trace's knowing
+        for n, (key, capture, leaf) in enumerate(zip(region.captures, captures, leaves)):
+            if isinstance(leaf, ProxyLeaf):
+                if leaf.is_read:
+                    self.read_grads[n] = grad_kind(capture.source)
+                leaf.source = None
+            if isinstance(key, Argument | GradPart):
+                self.sources.append(key if isinstance(key, Argument) else GradOf(positions[key.holder], key.position))
+                capture.source = None  # or the first call's tensors would stay on the server
+                continue
+            # A constant has no holder but the capture and this call.
+            if sys.getrefcount(capture.source) > 2 and not self.outer.reaches(capture.source):
+                self.unseen.append(str(capture.source._value.spec))
+            self.sources.append(Captured(capture.source, kind_of(capture.source)))
 
 
 def _unrepeatable(capture: Capture) -> str | None:
     before, after = capture.initial, capture.proxy
-    if after._edge is not before._edge and (not capture.written or (after._edge and isinstance(after._edge[0], Leaf))):
+    if after._edge is not before._edge and (not capture.written or isinstance(node_of(after), Leaf)):
         return "it sets stop_gradient on a tensor from outside"
     if (after.shape, after.dtype) != (before.shape, before.dtype):
         return "it assigns another shape or dtype to a tensor from outside"
     return None
-
-
-def name_of(fn: Callable[..., Any]) -> str:
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
-def argument_names(fn: Callable[..., Any], structure: tree.Structure) -> list[str]:
-    """What to call each leaf of `(args, kwargs)`, such as `params['w']`."""
-    try:
-        positional = [p.name for p in inspect.signature(fn).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    except ValueError:  # a built-in
-        positional = []
-    names = []
-    for by_keyword, name, *keys in tree.paths(structure):
-        if not by_keyword:
-            name = positional[name] if name < len(positional) else f"number {name}"
-        names.append(name + "".join(f"[{key!r}]" for key in keys))
-    return names

@@ -7,8 +7,22 @@ from typing import TYPE_CHECKING, Any
 from tensorwire_server.engine import published
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, bytes_by_place
 from tensorwire_server.engine.programs import define
-from tensorwire_shared import wire
+from tensorwire_shared import instructions, wire
 from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, brief
+from tensorwire_shared.instructions import (
+    Define,
+    Describe,
+    Get,
+    Lookup,
+    Profile,
+    Publish,
+    Published,
+    Put,
+    Stats,
+    Sync,
+    Unpack,
+    Unpublish,
+)
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import spec_from_wire
 
@@ -16,30 +30,28 @@ if TYPE_CHECKING:
     from tensorwire_server.engine.interpreter import Interpreter
 
 
-def run(interpreter: "Interpreter", instruction: Any) -> None:
-    """Every such instruction is [name, id, arguments...]. A query's id is a ticket, by which it can be cancelled."""
-    valid = type(instruction) is tuple and len(instruction) >= 2 and type(instruction[0]) is str
-    if not valid or instruction[0] not in _HANDLERS or type(instruction[1]) is not int:
-        interpreter.fail(ProtocolError(f"{brief(instruction)} is not an instruction"), ())
+def run(interpreter: "Interpreter", encoded: Any) -> None:
+    """Every such instruction starts with its name and an id. A query's id is a ticket, by which it can be cancelled."""
+    kind = instructions.kind_of(encoded)
+    if kind is None:
+        interpreter.fail(ProtocolError(f"{brief(encoded)} is not an instruction"), ())
         return
-    name, id = instruction[:2]
-    handler, outcome = _HANDLERS[name], interpreter.outcome
-    is_query = name not in ("put", "define")
-    if name != "put":
+    id, handler, outcome = encoded[1], _HANDLERS[kind], interpreter.outcome
+    is_query = kind not in (Put, Define)
+    if kind is not Put:
         interpreter.pending.finish()
     interpreter.executor.running = id
     try:
-        if len(instruction) != handler.__code__.co_argcount:
-            raise ProtocolError(f"{name} takes {handler.__code__.co_argcount - 1} fields, not {len(instruction) - 1}")
+        instruction = instructions.decode(encoded)
         if is_query:
             outcome.last_ticket = id
             interpreter.executor.check_cancelled()
-            if interpreter.doubts.open and name != "describe":  # which ends an upload
+            if interpreter.doubts.open and kind is not Describe:  # which ends an upload
                 interpreter.doubts.settle()
-            outcome.results.append((None, handler(interpreter, *instruction[1:])))
+            outcome.results.append((None, handler(interpreter, instruction)))
         else:
             interpreter.check_room()
-            interpreter.cells[id] = handler(interpreter, *instruction[1:])
+            interpreter.cells[id] = handler(interpreter, instruction)
     except Exception as error:
         if is_query:
             outcome.results.append((interpreter.failure(error, None), None))
@@ -47,8 +59,8 @@ def run(interpreter: "Interpreter", instruction: Any) -> None:
             interpreter.fail(error, (id,))
 
 
-def _put(interpreter: "Interpreter", id: int, wire_spec: Any, data: Any) -> Cell:
-    spec = spec_from_wire(wire_spec)
+def _put(interpreter: "Interpreter", put: Put) -> Cell:
+    spec, data = spec_from_wire(put.spec), put.data
     if type(data) is not bytes or len(data) != spec.nbytes:
         got = len(data) if type(data) is bytes else type(data).__name__
         raise InvalidArgumentError(f"{spec} takes {spec.nbytes} bytes, not {got}")
@@ -57,12 +69,12 @@ def _put(interpreter: "Interpreter", id: int, wire_spec: Any, data: Any) -> Cell
     return interpreter.executor.store(spec, data)
 
 
-def _define(interpreter: "Interpreter", id: int, block: Any) -> Cell:
-    return define(interpreter.executor, block)
+def _define(interpreter: "Interpreter", definition: Define) -> Cell:
+    return define(interpreter.executor, definition.block)
 
 
-def _get(interpreter: "Interpreter", ticket: int, id: Any) -> Any:
-    cell, outcome, executor = interpreter.tensor(id), interpreter.outcome, interpreter.executor
+def _get(interpreter: "Interpreter", query: Get) -> Any:
+    cell, outcome, executor = interpreter.tensor(query.id), interpreter.outcome, interpreter.executor
     spec = cell.spec
     executor.give_up_turn()
     executor.user.bytes_out += spec.nbytes
@@ -73,42 +85,43 @@ def _get(interpreter: "Interpreter", ticket: int, id: Any) -> Any:
     return spec.wire, None
 
 
-def _describe(interpreter: "Interpreter", ticket: int, id: Any) -> Any:
-    if interpreter.doubts.among([interpreter.tensor(id)]):  # its shape may be made up
+def _describe(interpreter: "Interpreter", query: Describe) -> Any:
+    if interpreter.doubts.among([interpreter.tensor(query.id)]):  # its shape may be made up
         interpreter.doubts.settle()
-    return interpreter.tensor(id).spec.wire
+    return interpreter.tensor(query.id).spec.wire
 
 
-def _sync(interpreter: "Interpreter", ticket: int) -> None:
+def _sync(interpreter: "Interpreter", query: Sync) -> None:
     interpreter.executor.synchronize()
 
 
-def _stats(interpreter: "Interpreter", ticket: int) -> dict[str, int]:
+def _stats(interpreter: "Interpreter", query: Stats) -> dict[str, int]:
     interpreter.executor.give_up_turn()
     tensors = [cell for cell in interpreter.cells.values() if cell.spec is not NOT_A_TENSOR]
     return {"tensors": len(tensors), "bytes": sum(bytes_by_place(tensors).values())}
 
 
-def _profile(interpreter: "Interpreter", ticket: int, on: Any) -> Any:
+def _profile(interpreter: "Interpreter", query: Profile) -> Any:
     """Start timing ops (true), stop and report (false), or just stop (nil). Each is [op, place, start, seconds]."""
     executor = interpreter.executor
-    events, executor.events = executor.events if on is False else None, [] if on is True else None
+    events = executor.events if query.on is False else None
+    executor.events = [] if query.on is True else None
     executor.synchronize()
     executor.profile_start = time.perf_counter()
     return [(name, str(backend.place), clock, backend.seconds(*marks)) for name, backend, clock, *marks in events or ()]
 
 
-_HANDLERS: dict[str, Callable[..., Any]] = {
-    "put": _put,
-    "define": _define,
-    "get": _get,
-    "describe": _describe,
-    "sync": _sync,
-    "stats": _stats,
-    "profile": _profile,
-    "publish": published.publish,
-    "lookup": published.lookup,
-    "unpack": published.unpack,
-    "unpublish": published.unpublish,
-    "published": published.published,
+_HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
+    Put: _put,
+    Define: _define,
+    Get: _get,
+    Describe: _describe,
+    Sync: _sync,
+    Stats: _stats,
+    Profile: _profile,
+    Publish: published.publish,
+    Lookup: published.lookup,
+    Unpack: published.unpack,
+    Unpublish: published.unpublish,
+    Published: published.published,
 }

@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.checks import Flag, collected
 from tensorwire_server.engine.exchanges import Journal, undo, undo_if
-from tensorwire_server.engine.executor import Executor, Failure, Inherited
-from tensorwire_server.engine.instructions import Op
+from tensorwire_server.engine.executor import Executor, Inherited
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored
 from tensorwire_shared.calls import Call
+from tensorwire_shared.instructions import Failure, Op
 
 
 class Check:

@@ -3,7 +3,7 @@
 import logging
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensorwire_server.engine.memory import Account, Arriving, Cell, Shared, Sto
 from tensorwire_server.engine.plans import Plan
 from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import errors, wire
+from tensorwire_shared.instructions import Failure
 from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
 from tensorwire_shared.specs import Spec
 
@@ -30,14 +31,6 @@ _TRANSLATIONS: tuple[tuple[type[Exception], type[errors.TensorwireError]], ...] 
     (ValueError, errors.InvalidArgumentError),
     (Exception, errors.KernelError),
 )
-
-
-class Failure(NamedTuple):
-    """Why a value does not exist. `origin` is the id of the op's result where it began."""
-
-    origin: int | None
-    code: str
-    message: str
 
 
 class Inherited(Exception):

@@ -14,8 +14,8 @@ from typing import Any
 from tensorwire_server.backends.checks import DeferredChecks
 from tensorwire_server.engine import controls, exchanges
 from tensorwire_server.engine.doubts import Doubts
-from tensorwire_server.engine.executor import Executor, Failure, Inherited, can_overwrite
-from tensorwire_server.engine.instructions import Op, is_last_op, parse_op, releases_after
+from tensorwire_server.engine.executor import Executor, Inherited, can_overwrite
+from tensorwire_server.engine.lookahead import is_last_op, releases_after
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
 from tensorwire_server.engine.pending import Pending, Promised, spec_in
 from tensorwire_server.engine.plans import Plan
@@ -24,6 +24,7 @@ from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import CancelledError, LimitError, NotFoundError, ProtocolError, brief
+from tensorwire_shared.instructions import Failure, Op, decode_op
 from tensorwire_shared.limits import KIB, MAX_TENSORS
 from tensorwire_shared.specs import Spec
 
@@ -105,7 +106,7 @@ class Interpreter:
         return outcome
 
     def _step(self, instructions: Sequence[Any], position: int) -> None:
-        op = parse_op(instructions[position])
+        op = decode_op(instructions[position])
         if op is None:
             controls.run(self, instructions[position])
             return

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored
 from tensorwire_server.engine.users import User
 from tensorwire_shared.errors import LimitError, NotFoundError, ProtocolError, brief
+from tensorwire_shared.instructions import Lookup, Publish, Published, Unpack, Unpublish
 from tensorwire_shared.limits import MAX_NAMES, check_name
 from tensorwire_shared.places import CPU
 
@@ -35,8 +36,8 @@ def remove(user: User, name: Any) -> None:
     user.published.pop(name, None)
 
 
-def publish(interpreter: "Interpreter", ticket: int, name: Any, tree: Any, ids: Any) -> None:
-    executor = interpreter.executor
+def publish(interpreter: "Interpreter", query: Publish) -> None:
+    executor, name, tree, ids = interpreter.executor, query.name, query.tree, query.ids
     if type(tree) is not bytes or type(ids) is not tuple:
         raise ProtocolError("publish takes a name, a bin and a list of ids")
     if (
@@ -52,15 +53,15 @@ def publish(interpreter: "Interpreter", ticket: int, name: Any, tree: Any, ids: 
     executor.user.published[name] = holder
 
 
-def lookup(interpreter: "Interpreter", ticket: int, name: Any) -> Any:
+def lookup(interpreter: "Interpreter", query: Lookup) -> Any:
     """Holds the bundle under the ticket, so that `unpack` gets this one even if the name is replaced meanwhile."""
     interpreter.check_room()
-    holder = interpreter.cells[ticket] = find(interpreter.executor.user, name).share()
+    holder = interpreter.cells[query.ticket] = find(interpreter.executor.user, query.name).share()
     return holder.data.tree, [cell.spec.wire for cell in holder.data.cells]
 
 
-def unpack(interpreter: "Interpreter", ticket: int, looked_up: Any, ids: Any) -> None:
-    bundle = interpreter.cell(looked_up).data
+def unpack(interpreter: "Interpreter", query: Unpack) -> None:
+    bundle, ids = interpreter.cell(query.held).data, query.ids
     valid = isinstance(bundle, Bundle) and type(ids) is tuple and all(type(id) is int for id in ids)
     if not valid or len(ids) != len(bundle.cells):
         raise ProtocolError("unpack takes a lookup's ticket, and an id for each of its tensors")
@@ -68,9 +69,9 @@ def unpack(interpreter: "Interpreter", ticket: int, looked_up: Any, ids: Any) ->
     interpreter.cells.update(zip(ids, bundle.cells))
 
 
-def unpublish(interpreter: "Interpreter", ticket: int, name: Any) -> None:
-    remove(interpreter.executor.user, name)
+def unpublish(interpreter: "Interpreter", query: Unpublish) -> None:
+    remove(interpreter.executor.user, query.name)
 
 
-def published(interpreter: "Interpreter", ticket: int) -> list[str]:
+def published(interpreter: "Interpreter", query: Published) -> list[str]:
     return sorted(interpreter.executor.user.published)

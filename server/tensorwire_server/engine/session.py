@@ -17,6 +17,7 @@ from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell
 from tensorwire_server.engine.users import User
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, SessionLostError, TensorwireError, brief
+from tensorwire_shared.instructions import Reply
 from tensorwire_shared.limits import MAX_TENSORS, MAX_UNACKNOWLEDGED
 from tensorwire_shared.polling import polling
 from tensorwire_shared.specs import Spec, spec_from_wire
@@ -249,7 +250,7 @@ class Session:
         failures, downloads, results = outcome.failures, outcome.downloads, outcome.results
         failed = (failures[0], [failure.origin for failure in failures[1:32]]) if failures else None
         following = sum([cell.spec.nbytes for cell in downloads]) if downloads else 0
-        connection.send(wire.frame(wire.pack((number, following, failed, results))))
+        connection.send(wire.frame(wire.pack(Reply(number, following, failed, results))))
         for cell in downloads:
             for piece in self.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec):
                 connection.send(wire.PREFIX.pack(wire.BIN32, len(piece)))

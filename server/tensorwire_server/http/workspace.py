@@ -31,6 +31,7 @@ from tensorwire_shared.errors import (
     brief,
     from_code,
 )
+from tensorwire_shared.instructions import Encoded, Get, Put, encode
 from tensorwire_shared.limits import MAX_BODY_BYTES, MAX_JSON_ELEMENTS, MIB, format_size
 from tensorwire_shared.places import CPU, Layout, Place
 from tensorwire_shared.registry import find
@@ -94,7 +95,7 @@ class Workspace:
         self._temporary.add(id)
         return id
 
-    def run(self, instruction: tuple[Any, ...], given: Mapping[int, Cell] | None = None) -> Outcome:
+    def run(self, instruction: Encoded, given: Mapping[int, Cell] | None = None) -> Outcome:
         outcome = self.session.run([instruction], given)
         for failure in [*outcome.failures, *(failure for failure, _ in outcome.results if failure)]:
             raise from_code(failure.code, failure.message)
@@ -130,7 +131,7 @@ class Workspace:
 
     def put(self, spec: Spec, data: bytes) -> Held:
         id = self.new_id()
-        self.run(("put", id, spec.wire, data))
+        self.run(encode(Put(id, spec.wire, data)))
         return Held((id,), (spec,))
 
     def put_npy(self, body: bytearray, place: Place) -> Held:
@@ -217,7 +218,7 @@ class Workspace:
 
     def pieces(self, held: Held) -> Iterator[memoryview]:
         """A plain tensor's bytes. The iterator holds the tensor, and may outlive the request."""
-        outcome = self.run(("get", self.new_id(), held.ids[0]))
+        outcome = self.run(encode(Get(self.new_id(), held.ids[0])))
         if not outcome.downloads:
             return iter([memoryview(outcome.results[0][1][1])])
 

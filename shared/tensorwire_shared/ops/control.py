@@ -1,17 +1,15 @@
 """Ops that run blocks."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorwire_shared.attributes import AttrKind
+from tensorwire_shared.binding import Bound, bind
 from tensorwire_shared.errors import ProgramError
 from tensorwire_shared.ops.shapes import shapes_agree
 from tensorwire_shared.places import Place
 from tensorwire_shared.registry import PLACE, Param, op
 from tensorwire_shared.specs import WEAK, Spec
-
-if TYPE_CHECKING:
-    from tensorwire_shared.binding import Bound
 
 _CAPTURES = Param(AttrKind.VARS, ())
 _FLAGS: dict[str, Any] = {"any_place": True, "tensors": 0}
@@ -32,9 +30,7 @@ def check_one_spec(first: Sequence[Spec], second: Sequence[Spec], what: str) -> 
 
 def bind_cond(
     predicate: Spec, *, branches: Sequence[Any], captures: Sequence[Spec], place: Place | None
-) -> list["Bound"]:
-    from tensorwire_shared.binding import bind
-
+) -> list[Bound]:
     check_predicate(predicate)
     if len(branches) != 2:
         raise ProgramError(f"takes 2 branches, not {len(branches)}")
@@ -44,9 +40,7 @@ def bind_cond(
     return [first, second]
 
 
-def bind_while(*carried: Spec, cond: Any, body: Any, captures: Sequence[Spec], place: Place | None) -> list["Bound"]:
-    from tensorwire_shared.binding import bind
-
+def bind_while(*carried: Spec, cond: Any, body: Any, captures: Sequence[Spec], place: Place | None) -> list[Bound]:
     inputs = [WEAK[int], *carried, *captures]
     test, step = bind(cond, inputs, place), bind(body, inputs, place, result_places=[spec.place for spec in carried])
     if len(test.results) != 1:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND, AttrKind
+from tensorwire_shared.binding import bind
 from tensorwire_shared.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
 from tensorwire_shared.ops.shapes import broadcast, check_broadcasts_to, normal_axis, resized
 from tensorwire_shared.registry import AXIS, Param, Result, op
@@ -100,8 +101,6 @@ def _check_value(x: Spec, value: Spec, target: Shape) -> None:
 def _setitem(x: Spec, value: Spec, *operands: Spec, index: Index, view: Any) -> Spec:
     target = x
     if view is not None:
-        from tensorwire_shared.binding import bind
-
         bound = bind(view, [x], x.place)
         source = bound.params
         for step in bound.ops:
