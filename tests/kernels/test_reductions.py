@@ -1,9 +1,13 @@
 """Loops with reductions, over seeded shapes, axes and strides: right values, and the same bits fused or not."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from kernels.groups import DEVICE, HOST, assert_close, looped, one_by_one
+from tensorwire_server.backends.cpu.buffers import Buffers
+from tensorwire_server.backends.cpu.loops import HostLoops
 from tensorwire_server.backends.cpu.threads import TEAM
 from tensorwire_shared import dtypes
 
@@ -94,6 +98,21 @@ def test_a_transposed_operand_is_reduced_alike_alone_and_in_a_group(target, axis
     steps += [("argmax", (0,), {"axis": axis and axis[0]})]
     for one, other in zip(found + looped(target, [x], steps[3:]), one_by_one([x], steps), strict=True):
         assert_close(one, other, 64, scale=100)
+
+
+def test_a_group_that_reduces_a_transposed_operand_stores_no_intermediates():
+    x = np.random.default_rng(7).normal(size=(1000, 600)).astype("float32").T
+    rows = {"axis": (1,), "keepdims": True}
+    steps = [("mean", (0,), rows), ("max", (0,), rows), ("subtract", (0, 1)), ("divide", (3, 2)), ("sum", (4,), rows)]
+    looped(HOST, [x], steps, (2, 5))  # it compiles
+    tracemalloc.start()
+    try:
+        found = looped(HostLoops(Buffers()), [x], steps, (2, 5))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 2
+    assert bits(found) == bits(one_by_one([x], steps, HOST)[1::3])
 
 
 def test_the_first_extreme_wins_across_segments(target):

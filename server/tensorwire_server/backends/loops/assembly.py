@@ -45,14 +45,22 @@ def special_numbers(group: Group) -> dict[tuple[int, int], tuple[int, Callable[[
     return found
 
 
-def assemble(group: Group, specials: dict[tuple[int, int], Hashable]) -> Loop:
-    """The operands keep their slots, and the results are stored to the slots that follow them."""
+def assemble(group: Group, specials: dict[tuple[int, int], Hashable], done: Sequence[int] = ()) -> Loop:
+    """The operands keep their slots, and the results are stored to the slots that follow them.
+
+    The steps that are `done` have run already. Each has one result, which is loaded from the slots after those.
+    """
     spaces = [kernel.space for kernel, _ in group.steps if kernel.space is not None]
     whole = max(spaces, key=lambda space: (len(space.reduced), len(space.sizes)))
     graph, made = Graph(), dict[int, tuple[Expr, Axes]]()
     for step, ((kernel, slots), space) in enumerate(zip(group.steps, spaces, strict=True)):
         axes = whole.place(space)
         assert axes is not None
+        if step in done:
+            source = len(group.inputs) + len(group.outputs) + done.index(step)
+            stream = Stream(source, _moved(space.results[0], axes), kernel.outputs[0].dtype)
+            made[len(group.inputs) + len(made)] = graph.load(stream).widened(stream.dtype), stream.axes
+            continue
         operands: list[Expr | Number] = []
         for position, (slot, spec, own) in enumerate(zip(slots, kernel.inputs, space.operands)):
             if own is None:

@@ -16,7 +16,6 @@ from tensorwire_server.backends.loops.stages import Strategy, staged
 from tensorwire_server.backends.loops.transposed import in_memory_order, is_transposed_reduction
 from tensorwire_server.backends.reference import Context
 from tensorwire_server.backends.reference.indexing import checked
-from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.dtypes import DType
@@ -59,22 +58,27 @@ def fused(target: Target, group: Group) -> Fused:
 
 def _variant(target: Target, group: Group, like: Sequence[Any], specials: dict[tuple[int, int], Hashable]) -> Fused:
     """The group's launches, for operands with these strides and these kinds of special numbers."""
-    for kernel, slots in group.steps:
-        if slots and slots[0] < len(like) and is_transposed_reduction(kernel, like[slots[0]]):
-            if len(group.steps) > 1:
-                return stepwise(group)
-            reduce = in_memory_order(kernel, like[0], functools.partial(loop_kernel, target))
-            return lambda operands, outs: [reduce(operands[0])]
-    specs, empty, loop = group.specs, target.empty, assemble(group, specials)
+    ahead = {  # these run first, each in a loop of its own
+        step: (in_memory_order(kernel, like[slots[0]], functools.partial(loop_kernel, target)), slots[0])
+        for step, (kernel, slots) in enumerate(group.steps)
+        if slots and slots[0] < len(like) and is_transposed_reduction(kernel, like[slots[0]])
+    }
+    if ahead and len(group.steps) == 1:
+        return lambda operands, outs: [ahead[0][0](operands[0])]
+    specs, empty, loop = group.specs, target.empty, assemble(group, specials, list(ahead))
     results = [(specs[slot].shape, specs[slot].dtype) for slot in group.outputs]
-    loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(like) + len(results))
-    samples = [*like, *[None] * len(results), *[empty(*temporary) for temporary in temporaries]]
+    samples = [*like, *[None] * len(results)]
+    samples += [empty(spec.shape, spec.dtype) for step in ahead for spec in group.steps[step][0].outputs]
+    loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(samples))
+    samples += [empty(*temporary) for temporary in temporaries]
     launches = [target.bind(stage, samples) for stage in loops]
     checked_first = loop.graph.arguments if len(loops) > 1 else []
 
     def run(operands: Sequence[Any], outs: Sequence[Array | None]) -> Sequence[Array]:
         made = [empty(*result) if out is None else out for result, out in zip(results, outs)]
         arrays = [*operands, *made]
+        for reduce, slot in ahead.values():
+            arrays.append(reduce(operands[slot]))
         for temporary in temporaries:
             arrays.append(empty(*temporary))
         for argument in checked_first:  # a number that does not fit must fail before an operand is overwritten
