@@ -138,6 +138,30 @@ def test_a_small_op_lays_its_result_out_alike_in_a_loop_and_alone(server, plain)
     np.testing.assert_array_equal(*found)
 
 
+AFTER_AN_AXIS_OF_ONE = {
+    "linear": (lambda x, w: tw.nn.linear(tw.tanh(x).mean(-1)[:, None], w, w[:, 0]), (16, 300, 64), (500, 300)),
+    "matmul": (lambda x, w: tw.tanh(x).mean(-1)[:, None] @ w, (16, 300, 64), (300, 500)),
+    "small op": (lambda x, w: (tw.tanh(x).mean(-1)[:, None] * 2) @ w, (16, 300, 64), (300, 500)),
+    "small cast": (lambda x, w: tw.tanh(x).mean(-1)[:, None].astype("float32") @ w, (16, 300, 64), (300, 500)),
+    "conv2d": (
+        lambda x, w: tw.nn.conv2d(tw.tanh(x).mean(-1)[..., None], w, layout="NHWC"),
+        (8, 32, 32, 64),
+        (16, 1, 3, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", AFTER_AN_AXIS_OF_ONE)
+def test_a_library_sees_the_same_strides_after_a_loop_and_a_view(server, plain, name, dtype):
+    (fn, *shapes), found = AFTER_AN_AXIS_OF_ONE[name], []
+    operands = [np.random.default_rng(0).normal(size=shape).astype(dtype) for shape in shapes]
+    for url in server.url, plain.url:
+        with tw.connect(url):
+            found.append(tw.jit(fn)(*map(tw.asarray, operands)).numpy())
+    np.testing.assert_array_equal(*found)
+
+
 def test_a_group_gives_the_same_bits_before_and_after_it_is_compiled(session):
     x = tw.asarray(np.random.default_rng(0).normal(size=(1024, 512)).astype("float32"))
 

@@ -19,7 +19,7 @@ from tensorwire_server.backends.reference.indexing import checked
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.dtypes import DType
-from tensorwire_shared.specs import Spec, spec_of
+from tensorwire_shared.specs import Shape, Spec, spec_of
 
 _MAX_VARIANTS = 16
 Launch: TypeAlias = Callable[[Sequence[Any]], None]  # takes every operand, result and temporary in its slot
@@ -149,17 +149,27 @@ def generated(
 def able_to_follow(kernel: Kernel, loop: Kernel | None = None) -> Kernel:
     """Let a reference kernel be part of a loop that other ops start, where it would give the same bits there."""
     found = find(Case(kernel.call, kernel.inputs, kernel.outputs), VIEWS)
+    shape = kernel.outputs[0].shape
     if found is not None:
         kernel.recipe, kernel.space, kernel.cheap = *found, True
+        if kernel.call.name == "getitem" and len(shape) > 1:
+            kernel.fn = _as_reshape(kernel.fn, shape)
     elif loop is not None and loop.cheap:
         kernel.recipe, kernel.space, kernel.cheap = loop.recipe, loop.space, True
-        if loop.space is not None and len(loop.space.sizes) > 1:
-            kernel.fn = _in_c_order(kernel.fn)
+        if len(shape) > 1:
+            kernel.fn = _in_c_order(kernel.fn, shape)
     return kernel
 
 
-def _in_c_order(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _as_reshape(view: Callable[..., Array], shape: Shape) -> Callable[..., Array]:
+    """With the strides that a loop's result has. ATen picks its kernels by them, even along an axis of size 1."""
+    return lambda x: x.reshape(shape) if x.flags.c_contiguous else view(x)
+
+
+def _in_c_order(fn: Callable[..., Any], shape: Shape) -> Callable[..., Any]:
     """As a loop lays a result out. NumPy follows its operands, and the order of a later sum would depend on that."""
     if isinstance(fn, np.ufunc):
         return functools.partial(fn, order="C")
+    if 1 in shape:
+        return lambda *operands: fn(*operands).ravel().reshape(shape)
     return lambda *operands: np.ascontiguousarray(fn(*operands))
