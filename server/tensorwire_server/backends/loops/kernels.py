@@ -16,11 +16,10 @@ from tensorwire_server.backends.loops.stages import Strategy, staged
 from tensorwire_server.backends.loops.transposed import in_memory_order, is_transposed_reduction
 from tensorwire_server.backends.reference import Context
 from tensorwire_server.backends.reference.indexing import checked
-from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.dtypes import DType
-from tensorwire_shared.specs import Spec, spec_of
+from tensorwire_shared.specs import Shape, Spec, spec_of
 
 _MAX_VARIANTS = 16
 Launch: TypeAlias = Callable[[Sequence[Any]], None]  # takes every operand, result and temporary in its slot
@@ -59,22 +58,27 @@ def fused(target: Target, group: Group) -> Fused:
 
 def _variant(target: Target, group: Group, like: Sequence[Any], specials: dict[tuple[int, int], Hashable]) -> Fused:
     """The group's launches, for operands with these strides and these kinds of special numbers."""
-    for kernel, slots in group.steps:
-        if slots and slots[0] < len(like) and is_transposed_reduction(kernel, like[slots[0]]):
-            if len(group.steps) > 1:
-                return stepwise(group)
-            reduce = in_memory_order(kernel, like[0], functools.partial(loop_kernel, target))
-            return lambda operands, outs: [reduce(operands[0])]
-    specs, empty, loop = group.specs, target.empty, assemble(group, specials)
+    ahead = {  # these run first, each in a loop of its own
+        step: (in_memory_order(kernel, like[slots[0]], functools.partial(loop_kernel, target)), slots[0])
+        for step, (kernel, slots) in enumerate(group.steps)
+        if slots and slots[0] < len(like) and is_transposed_reduction(kernel, like[slots[0]])
+    }
+    if ahead and len(group.steps) == 1:
+        return lambda operands, outs: [ahead[0][0](operands[0])]
+    specs, empty, loop = group.specs, target.empty, assemble(group, specials, list(ahead))
     results = [(specs[slot].shape, specs[slot].dtype) for slot in group.outputs]
-    loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(like) + len(results))
-    samples = [*like, *[None] * len(results), *[empty(*temporary) for temporary in temporaries]]
+    samples = [*like, *[None] * len(results)]
+    samples += [empty(spec.shape, spec.dtype) for step in ahead for spec in group.steps[step][0].outputs]
+    loops, temporaries = staged(loop, target.strategy(loop.sizes, loop.reduced), len(samples))
+    samples += [empty(*temporary) for temporary in temporaries]
     launches = [target.bind(stage, samples) for stage in loops]
     checked_first = loop.graph.arguments if len(loops) > 1 else []
 
     def run(operands: Sequence[Any], outs: Sequence[Array | None]) -> Sequence[Array]:
         made = [empty(*result) if out is None else out for result, out in zip(results, outs)]
         arrays = [*operands, *made]
+        for reduce, slot in ahead.values():
+            arrays.append(reduce(operands[slot]))
         for temporary in temporaries:
             arrays.append(empty(*temporary))
         for argument in checked_first:  # a number that does not fit must fail before an operand is overwritten
@@ -145,17 +149,27 @@ def generated(
 def able_to_follow(kernel: Kernel, loop: Kernel | None = None) -> Kernel:
     """Let a reference kernel be part of a loop that other ops start, where it would give the same bits there."""
     found = find(Case(kernel.call, kernel.inputs, kernel.outputs), VIEWS)
+    shape = kernel.outputs[0].shape
     if found is not None:
         kernel.recipe, kernel.space, kernel.cheap = *found, True
+        if kernel.call.name == "getitem" and len(shape) > 1:
+            kernel.fn = _as_reshape(kernel.fn, shape)
     elif loop is not None and loop.cheap:
         kernel.recipe, kernel.space, kernel.cheap = loop.recipe, loop.space, True
-        if loop.space is not None and len(loop.space.sizes) > 1:
-            kernel.fn = _in_c_order(kernel.fn)
+        if len(shape) > 1:
+            kernel.fn = _in_c_order(kernel.fn, shape)
     return kernel
 
 
-def _in_c_order(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _as_reshape(view: Callable[..., Array], shape: Shape) -> Callable[..., Array]:
+    """With the strides that a loop's result has. ATen picks its kernels by them, even along an axis of size 1."""
+    return lambda x: x.reshape(shape) if x.flags.c_contiguous else view(x)
+
+
+def _in_c_order(fn: Callable[..., Any], shape: Shape) -> Callable[..., Any]:
     """As a loop lays a result out. NumPy follows its operands, and the order of a later sum would depend on that."""
     if isinstance(fn, np.ufunc):
         return functools.partial(fn, order="C")
+    if 1 in shape:
+        return lambda *operands: fn(*operands).ravel().reshape(shape)
     return lambda *operands: np.ascontiguousarray(fn(*operands))
