@@ -19,7 +19,7 @@ class Setting(io.IOBase, contextlib.ContextDecorator, Generic[_T]):
     closed = True  # so that IOBase's finalizer leaves it alone
 
     def __init__(
-        self, variable: ContextVar[_T], change: Callable[[_T], _T], gives: Callable[[], Any] = type(None)
+        self, variable: ContextVar[_T], change: Callable[[_T], _T], gives: Callable[[], Any] = lambda: None
     ) -> None:
         """`change` makes the new value from the old, and `gives` what `as` binds."""
         self._variable, self._change, self._gives = variable, change, gives
