@@ -16,7 +16,7 @@ class Cache(OrderedDict[_K, _V]):
 
     def put(self, key: _K, value: _V) -> _V:
         self[key] = value
-        if len(self) > self.limit:
+        while len(self) > self.limit:
             self.popitem(last=False)
         return value
 

@@ -18,7 +18,9 @@ from tensorwire_shared.errors import InvalidArgumentError, LimitError, ProtocolE
 from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.places import Layout, Place
 
-Shape: TypeAlias = tuple[Any, ...]  # of int, or None for a size that a program learns when it runs
+# None is a size that a program learns when it runs. As in typeshed, `Any` stands for it, since no kernel ever sees one.
+Size: TypeAlias = int | Any
+Shape: TypeAlias = tuple[Size, ...]
 Literal: TypeAlias = tuple[Number, ...]  # a Python number as an operand: (value,) or (real, imag)
 WireSpec: TypeAlias = tuple[str, Shape, str | None, str | None]  # the dtype, shape, place and layout
 
@@ -57,7 +59,7 @@ class Spec:
     def at(self, place: Place | None) -> "Spec":
         return self if self.weak or place == self.place else spec_of(self.shape, self.dtype, place, self.layout)
 
-    def shaped(self, shape: Iterable[Any]) -> "Spec":
+    def shaped(self, shape: Iterable[Size]) -> "Spec":
         return spec_of(tuple(shape), self.dtype, self.place, self.layout)
 
     def admits(self, shape: Shape) -> bool:

@@ -21,9 +21,10 @@ from tensorwire.functions.indexing import WHOLE, getitem, scatter_add
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.reshapes import reshapes_as_view
 from tensorwire.tensor.rules import gradient, no_gradient
 from tensorwire.tensor.tape import Like
-from tensorwire.tensor.views import reshapes_as_view, take_view
+from tensorwire.tensor.views import take_view
 from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops import shapes
 from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis

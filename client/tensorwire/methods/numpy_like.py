@@ -7,7 +7,7 @@ from tensorwire.functions import arithmetic, indexing, linear_algebra, manipulat
 from tensorwire.functions.arguments import integers
 from tensorwire.linalg import products
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.views import reshapes_as_view
+from tensorwire.tensor.reshapes import reshapes_as_view
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 
 

@@ -17,6 +17,7 @@ from tensorwire.static.numbers import symbol
 from tensorwire.tensor import undecided
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.scope import Tracer, entering, grad_enabled, scope
+from tensorwire.tensor.steps import Reshape
 from tensorwire.tensor.tape import Edge, Leaf, is_guarded_leaf, node_of
 from tensorwire.tensor.views import View, attach, make_stale, replay, root_of, view_of
 from tensorwire_shared.blocks import Block
@@ -106,9 +107,9 @@ class Region(Tracer):
         self.draws = 0
         self.iteration: Tensor | None = None  # in a loop's body
         self.numbers_read: set[int] = set()  # the parameters behind the numbers whose values were asked for
-        self.outer: dict[int, Tensor] = {}  # in a branch or a loop, the parent's tensor for each proxy's id
+        self.reshapes: list[tuple[Tensor, Reshape, bool]] = []  # of proxies, and whether each gave a view
         self.depends_on_sharing = False  # a result is right only if a result of cond shares no elements
-        self._proxies: set[int] = set()
+        self._proxies: dict[int, Tensor | Capture] = {}  # by id; in a branch or a loop, with the parent's tensor
         self._stand_ins: dict[tuple[int, Hashable], Tensor] = {}
         self._doubtful: set[int] = set()
 
@@ -150,8 +151,7 @@ class Region(Tracer):
         if (id(outer), key) not in self._stand_ins:
             capture = self.captures.get(key) or self.capture(key, symbol(*key))
             proxy = self._stand_ins[id(outer), key] = symbol(capture.initial._value, capture.initial._edge)
-            self._proxies.add(id(proxy))
-            self.outer[id(proxy)] = outer
+            self._proxies[id(proxy)] = outer
         return self._stand_ins[id(outer), key]
 
     def capture(self, key: Hashable, source: Tensor) -> Capture:
@@ -164,12 +164,19 @@ class Region(Tracer):
         elif node is not None:
             leaf = Leaf(guarded=is_guarded_leaf(root_of(source)))
         proxy = self.parameter(source._value.spec, None if leaf is None else (leaf, 0))
-        self._proxies.add(id(proxy))
         capture = self.captures[key] = Capture(source, proxy, symbol(proxy._value, proxy._edge))
+        self._proxies[id(proxy)] = capture
         return capture
 
     def is_proxy(self, x: Tensor) -> bool:
         return id(x) in self._proxies
+
+    def outer_of(self, proxy: Tensor) -> Tensor | None:
+        found = self._proxies.get(id(proxy))
+        return found.source if isinstance(found, Capture) else found
+
+    def note_reshape(self, proxy: Tensor, reshape: Reshape, is_view: bool) -> None:
+        self.reshapes.append((proxy, reshape, is_view))
 
     def check_write(self, root: Tensor) -> None:
         if self.parent is not None and self.is_proxy(root):
@@ -180,6 +187,7 @@ class Region(Tracer):
         party = undecided.party_of(root)
         for member in party.group() if party is not None else ():
             other = member.root
+            self.lineage[0].depends_on_sharing |= member.guessed
             if other is None or other is root:
                 continue
             if self.is_proxy(other):

@@ -35,8 +35,8 @@ class _Branch:
     def link(self, outputs: Sequence[Tensor], values: dict[Value, Value]) -> None:
         outside = {party: outputs[n] for n, party in self.results.items()}
         for party in self.links.parties:
-            if id(party.root) in self.region.outer:
-                outside[party] = self.region.outer[id(party.root)]
+            if party.root is not None and (outer := self.region.outer_of(party.root)) is not None:
+                outside[party] = outer
         self.links.remake(outside, values)
 
 

@@ -28,6 +28,7 @@ class Party:
     def __init__(self, spec: Spec, root: Tensor | None = None) -> None:
         self.spec = spec
         self.links: list[Link] = []
+        self.guessed = False  # a reshape of it was traced as a view, which it is in only some of the cases
         self._root = None if root is None else weakref.ref(root)
         self._linked: weakref.WeakSet[Party] = weakref.WeakSet()
 

@@ -8,6 +8,7 @@ from tensorwire.core.context import Setting, setting
 from tensorwire.core.recording import Recording
 from tensorwire.core.sink import Value
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.steps import Reshape
 from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
 
@@ -29,6 +30,13 @@ class Tracer(Recording):
     @abc.abstractmethod
     def is_proxy(self, x: Tensor) -> bool:
         """Whether `x` stands for a tensor from outside."""
+
+    @abc.abstractmethod
+    def outer_of(self, proxy: Tensor) -> Tensor | None: ...
+
+    @abc.abstractmethod
+    def note_reshape(self, proxy: Tensor, reshape: Reshape, is_view: bool) -> None:
+        """The trace holds only for sources with strides that give the same answer."""
 
     @abc.abstractmethod
     def check_write(self, root: Tensor) -> None: ...

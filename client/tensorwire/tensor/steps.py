@@ -86,3 +86,24 @@ def _host_key(step: Step) -> tuple[Any, ...]:
         else:
             key.append(slice(*entry) if isinstance(entry, tuple) else entry)
     return tuple(key) if ... in key else (*key, ...)
+
+
+class Reshape(NamedTuple):
+    """Steps that end in a reshape. With `contiguous` its result must have no gaps, which is what `ravel` asks."""
+
+    steps: Steps
+    contiguous: bool
+
+    def after(self, steps: Steps) -> "Reshape":
+        return Reshape(steps + self.steps, self.contiguous)
+
+    def is_view_of(self, root: Spec) -> bool:
+        """Whether NumPy could do it without a copy, from a root in C order."""
+        if all(step.name == "reshape" for step in self.steps):
+            return True
+        try:
+            ghost = ghosts(root.shape, self.steps)[-1]
+        except (ValueError, IndexError):
+            return False
+        is_part = root.kind == "c" and any(step.name in ("real", "imag") for step in self.steps)
+        return not self.contiguous or (ghost.flags.c_contiguous and not (is_part and ghost.size > 1))

@@ -37,6 +37,7 @@ class Links:
         views = {party: as_view(x) for party, x in outside.items()}
         new = {party: as_party(views[party].root) if party in views else Party(party.spec) for party in self.parties}
         for party in self.parties:
+            new[party].guessed |= party.guessed
             for link in party.links:
                 steps, tracked = with_values(link.steps, values), link.tracked
                 if link.base in views:

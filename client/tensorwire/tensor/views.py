@@ -21,7 +21,7 @@ from tensorwire.tensor.ops import local, moved, strong
 from tensorwire.tensor.parties import Party
 from tensorwire.tensor.scope import EAGER, Tracer, entering, grad_enabled, scope
 from tensorwire.tensor.shortcuts import shortened
-from tensorwire.tensor.steps import Step, Steps, ghosts
+from tensorwire.tensor.steps import Step, Steps
 from tensorwire_shared.ops.indexing import WRITABLE_VIEWS
 
 _LONG_CHAIN = 8
@@ -193,19 +193,3 @@ def live_views(root: Tensor) -> list[Tensor]:
 def sever_views(root: Tensor) -> None:
     for view in live_views(root):
         sever(view)
-
-
-def reshapes_as_view(x: Tensor, shape: tuple[int, ...], contiguous: bool = False) -> bool:
-    """Whether NumPy could reshape `x` without a copy, if every tensor that is not a view were in C order.
-
-    With `contiguous`, the result must also have no gaps, which is what `ravel` asks.
-    """
-    view = view_of(x)
-    if view is None or all(step.name == "reshape" for step in view.steps):
-        return True
-    try:
-        ghost = ghosts(view.root.shape, [*view.steps, Step("reshape", (), {"shape": shape})])[-1]
-    except (ValueError, IndexError):
-        return False
-    parts = any(step.name in ("real", "imag") for step in view.steps) and view.root._value.spec.kind == "c"
-    return not contiguous or (ghost.flags.c_contiguous and not (parts and ghost.size > 1))

@@ -7,6 +7,7 @@ from tensorwire import tree
 from tensorwire.static.region import Argument
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.reshapes import is_view
 from tensorwire.tensor.steps import with_values
 from tensorwire.tensor.tape import Leaf, node_of
 from tensorwire.tensor.undecided import party_of
@@ -32,6 +33,9 @@ def sources_for(trace: Trace, leaves: Sequence[Any]) -> list[Tensor] | None:
         if n in trace.read_grads and grad_kind(source) != trace.read_grads[n]:
             return None
         sources.append(source)
+    for n, reshape, was_view, is_view_of_a_root in trace.reshapes:
+        if was_view != (is_view_of_a_root if sources[n]._alias is None else is_view(sources[n], reshape)):
+            return None
     return sources
 
 

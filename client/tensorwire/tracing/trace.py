@@ -15,7 +15,7 @@ from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.ops import strong
 from tensorwire.tensor.parties import Party
 from tensorwire.tensor.scope import entering, scope
-from tensorwire.tensor.steps import Steps, values_in
+from tensorwire.tensor.steps import Reshape, Steps, values_in
 from tensorwire.tensor.tape import Leaf, node_of
 from tensorwire.tensor.undecided import Links, party_of
 from tensorwire.tensor.views import view_of
@@ -52,6 +52,13 @@ class Captured(NamedTuple):
 class GradOf(NamedTuple):
     source: int
     part: int
+
+
+class Reshaped(NamedTuple):
+    source: int
+    reshape: Reshape
+    was_view: bool
+    is_view_of_a_root: bool
 
 
 class ResultView(NamedTuple):
@@ -176,15 +183,19 @@ class Trace:
         self.written_arguments = {
             k.position for k, c in region.captures.items() if isinstance(k, Argument) and c.written
         }
+        proxies = {id(capture.proxy): n for n, capture in enumerate(captures)}
+        self.reshapes = [
+            Reshaped(proxies[id(proxy)], reshape, is_view, reshape.is_view_of(proxy._value.spec))
+            for proxy, reshape, is_view in region.reshapes
+        ]
         self.histories = [captures[n].proxy._edge is not captures[n].initial._edge for n in self.written]
         inputs = [*(capture.initial for capture in captures), *numbers, *region.key]
         outputs = [*self._outputs, *(own(captures[n].proxy) for n in self.written)]
         self.replay, self.draws = Replay(region, inputs, outputs, self.written), region.draws
         self.obstacle = next(filter(None, map(_unrepeatable, captures)), None)
-        if region.depends_on_sharing:
+        if region.depends_on_sharing or any(party.guessed for party in self.links.parties):
             self.obstacle = (
-                "it writes to a result of cond, or to what a branch returned, and then needs the other. "
-                "Return a copy() from the branch"
+                "its outcome depends on whether a result of cond shares its elements. Return a copy() from the branch"
             )
         leaves = [node_of(capture.initial) for capture in captures]
         self.differentiates = any(isinstance(leaf, Leaf) and leaf.asked for leaf in leaves)

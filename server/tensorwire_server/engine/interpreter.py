@@ -22,6 +22,7 @@ from tensorwire_server.engine.plans import Plan
 from tensorwire_server.engine.programs import run_program
 from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import wire
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import CancelledError, LimitError, NotFoundError, ProtocolError, brief
 from tensorwire_shared.instructions import Failure, Op, decode_op
@@ -49,8 +50,8 @@ class Interpreter:
         self.executor = executor
         self.cells: dict[int, Cell] = {}
         self.outcome = Outcome()
-        self.plans: dict[tuple[Any, ...], Plan] = {}
-        self._quick: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.plans: Cache[Any, Plan] = Cache(_MAX_PLANS)
+        self._quick: Cache[tuple[Any, ...], tuple[Any, ...]] = Cache(_MAX_PLANS)
         self.pending = Pending(executor, self.cells, self.plans, self._failed)
         self.doubts = Doubts(executor, self.cells, self.pending.finish, self._failed)
         backends = executor.engine.planner.backends.values()
@@ -59,7 +60,7 @@ class Interpreter:
     def run(self, instructions: Sequence[Any], settles: bool = False) -> Outcome:
         """With `settles`, the outcome has every failure, even if that means waiting for a device."""
         executor, cells = self.executor, self.cells
-        quick = self._quick if executor.events is None and len(cells) < MAX_TENSORS else {}
+        quick: dict[Any, tuple[Any, ...]] = self._quick if executor.events is None and len(cells) < MAX_TENSORS else {}
         done, next_turn = 0, 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
         try:
             for position, instruction in enumerate(instructions):
@@ -203,9 +204,6 @@ class Interpreter:
 
     def plan(self, packed: bytes, specs: tuple[Spec, ...]) -> Plan:
         key = (packed, *specs)
-        if len(self.plans) >= _MAX_PLANS:
-            self.plans.clear()
-            self._quick.clear()
         plan = self.plans.get(key)
         if plan is None:
             if NOT_A_TENSOR in specs:
@@ -214,10 +212,10 @@ class Interpreter:
             if plan.outputs[0].weak:
                 raise ProtocolError(f"{plan.name}: at least one operand must be a tensor")
             if len(packed) + 8 * len(specs) <= 4 * KIB:
-                self.plans[key] = plan
+                self.plans.put(key, plan)
                 if plan.quick:
                     spec, account = plan.outputs[0], self.executor.accounts[plan.backend.place]
-                    self._quick[key] = plan.fn, spec, spec.nbytes, account, account.pool
+                    self._quick.put(key, (plan.fn, spec, spec.nbytes, account, account.pool))
         return plan
 
     def failure(self, error: Exception, origin: int | None) -> Failure:

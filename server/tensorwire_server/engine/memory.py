@@ -122,6 +122,9 @@ class Shared(Cell):
         self.base: Stored = holder.base if isinstance(holder, Shared) else holder  # type: ignore[assignment]
         self.base.shares += 1
 
+    def share(self) -> "Shared":
+        return Shared(self.data, self.spec, self)
+
     def __del__(self) -> None:
         self.base.shares -= 1
 

@@ -1,7 +1,6 @@
 """Programs on the server: bound once for each place and set of input specs, then run on the one executor."""
 
 import functools
-import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from tensorwire_server.engine.plans import Plan, Planner
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound, bind_run
 from tensorwire_shared.blocks import Block
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import LimitError, NotFoundError, ProtocolError
 from tensorwire_shared.limits import MAX_PROGRAM_BYTES, format_size
@@ -152,8 +152,7 @@ class Defined:
 
     def __init__(self, block: Block) -> None:
         self.block = block
-        self._bindings: dict[tuple[Any, ...], Executable] = {}
-        self._lock = threading.Lock()  # a named program serves many requests at once
+        self._bindings: Cache[tuple[Any, ...], Executable] = Cache(_MAX_BINDINGS)
 
     def run(
         self, executor: Executor, packed: bytes, inputs: list[Cell], replaced: Collection[int], journal: Journal | None
@@ -167,10 +166,7 @@ class Defined:
             if call.name != "run":
                 raise ProtocolError(f"{call.name} takes tensors, not a program")
             executable = Executable(executor.engine.planner, bind_run(self.block, call, key[1:]))
-            with self._lock:
-                if len(self._bindings) >= _MAX_BINDINGS:
-                    del self._bindings[next(iter(self._bindings))]
-                self._bindings[key] = executable
+            self._bindings.put(key, executable)
         written = {inputs[n] for n in replaced}  # if one is read under another name too, its share count must show it
         shares = [
             cell if only_read and cell not in written else cell.share()
