@@ -19,12 +19,6 @@ class Op(NamedTuple):
     operands: tuple[int | Literal, ...]
     replaces: tuple[int, ...] = ()  # of a write: the old values of the last outputs, which they get if it fails
 
-    def to_wire(self) -> Encoded:
-        outputs = self.outputs[0] if len(self.outputs) == 1 else self.outputs
-        if self.replaces:
-            return "write", self.replaces, self.call, outputs, *self.operands
-        return self.call, outputs, *self.operands
-
 
 class Put(NamedTuple):
     id: int
@@ -124,6 +118,14 @@ _KINDS = {name: kind for kind, name in _NAMES.items()}
 
 def encode(instruction: Control) -> Encoded:
     return _NAMES[type(instruction)], *instruction
+
+
+def encode_op(
+    call: bytes, outputs: tuple[int, ...], operands: Sequence[int | Literal], replaces: tuple[int, ...] = ()
+) -> Encoded:
+    """An `Op` from its fields, since making one first would slow every op."""
+    named = outputs[0] if len(outputs) == 1 else outputs
+    return ("write", replaces, call, named, *operands) if replaces else (call, named, *operands)
 
 
 def kind_of(encoded: Any) -> type[Control] | None:

@@ -57,6 +57,22 @@ def test_the_write_and_its_release_are_one_piece(session, write, is_held):
     assert x.numpy().shape == (8,)
 
 
+@pytest.mark.parametrize("write", WRITES)
+def test_the_fast_path_agrees_with_the_general_one(session, write, monkeypatch):
+    def outcome():
+        x = tw.arange(8, dtype="float32")
+        view = x[::2]
+        session.queue = queue = Queue(session.queue)
+        WRITES[write](x)
+        session.queue = queue.real
+        (((_, _, call, *operands), _),) = queue.pieces
+        return call, len(operands), x.tolist(), view.tolist()
+
+    fast = outcome()
+    monkeypatch.setattr("tensorwire.tensor.writes._replace_quickly", lambda *arguments: False)
+    assert outcome() == fast
+
+
 def test_a_value_on_the_tape_is_kept(session):
     w, x = tw.ones(2), tw.full(2, 3.0)
     w.stop_gradient = False

@@ -1,14 +1,13 @@
 """The sink that keeps its ops, to make a block of them."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from tensorwire.core.session import Session
-from tensorwire.core.sink import Assignment, Draft, Operand, Sink, Value
+from tensorwire.core.sink import Assignment, Draft, Sink, Value
 from tensorwire_shared.blocks import Block, Instruction, prune
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import ProgramError
-from tensorwire_shared.places import Place
-from tensorwire_shared.registry import find
 from tensorwire_shared.specs import Spec
 
 
@@ -37,16 +36,15 @@ class Recording(Sink):
                 "which a program cannot allow; use tw.where, or do this step outside the program"
             )
         place = draft.place if self.floating else draft.results[0].spec.place
-        self.ops.append(Instruction(draft.call, draft.operands, tuple(value.id for value in draft.results), place))
+        self.ops.append(Instruction(draft.call, tuple(draft.operands), tuple(x.id for x in draft.results), place))
 
     def overwrite(self, draft: Draft, olds: list[Value], assignments: Sequence[Assignment]) -> None:
         self.commit(draft)
         for holder, name, value in assignments:
             setattr(holder, name, value)
 
-    def check_owns(self, values: Sequence[Value]) -> None:
-        if any(value.owner is not self for value in values):
-            raise ProgramError("this tensor belongs to another program, or to a branch, loop or trace that has ended")
+    def refuse(self, value: Value) -> NoReturn:
+        raise ProgramError("this tensor belongs to another program, or to a branch, loop or trace that has ended")
 
     def needed(self, results: Sequence[Value]) -> set[int]:
         """The parameters that these results depend on."""
@@ -60,7 +58,3 @@ class Recording(Sink):
     def _observe(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
         if self.session is not None and self.session.profile:
             self.session.profile.record_op(call, inputs, outputs)
-
-    def _specs(self, name: str, operands: Sequence[Operand], place: Place | None) -> list[Spec]:
-        specs = super()._specs(name, operands, place)
-        return [spec.at(place) for spec in specs] if self.floating and not find(name).any_place else specs

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from types import MethodType
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 from tensorwire.connection.channel import Channel, Download, Upload
 from tensorwire.connection.endpoint import Endpoint, LinkDown
@@ -31,7 +31,7 @@ from tensorwire_shared.errors import (
     UnsupportedError,
     from_code,
 )
-from tensorwire_shared.instructions import Control, Describe, Encoded, Failure, Op, Query, Sync, encode
+from tensorwire_shared.instructions import Control, Describe, Encoded, Failure, Query, Sync, encode, encode_op
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import Place, missing_place
 from tensorwire_shared.specs import Spec, spec_from_wire
@@ -42,6 +42,7 @@ _TICK_SECONDS = 0.002
 _TICKS_BEFORE_FLUSH = 5
 _TICKS_BEFORE_REST = 100
 _CLOSING_PATIENCE = 2.0
+_ID = operator.attrgetter("id")
 _ONE_HOLDER = next(map(sys.getrefcount, [object()])) + 1  # as counted in a list
 
 
@@ -195,10 +196,8 @@ class Session(Sink):
         It says so by the releases that it ends with. Those and the assignments are lazy, and run in C with no call
         between them, so neither another thread nor Ctrl-C can part them from the write.
         """
-        ids = [old.id for old in olds]
-        replaced = set(ids)
-        draft.reads[:] = [value for value in draft.reads if value.id not in replaced]
-        consumed = itertools.compress(ids, map(_ONE_HOLDER.__eq__, map(sys.getrefcount, olds)))
+        draft.reads = list(set(draft.reads).difference(olds))
+        consumed = itertools.compress(list(map(_ID, olds)), map(_ONE_HOLDER.__eq__, map(sys.getrefcount, olds)))
         write = itertools.chain([self._encoded(draft)], consumed)
         rebinding = itertools.starmap(setattr, assignments)
         done: list[None] = []
@@ -209,18 +208,14 @@ class Session(Sink):
 
     def _encoded(self, draft: Draft) -> Encoded:
         self._make_room()
-        outputs = tuple([value.id for value in draft.results])
-        self.sites.append(site_of(outputs[0]))
-        return Op(draft.call.packed, outputs, draft.operands, draft.replaces).to_wire()
+        outputs = tuple(map(_ID, draft.results))
+        self.sites.append(site_of(outputs[0], 3))
+        return encode_op(draft.call.packed, outputs, draft.operands, draft.replaces)
 
-    def check_owns(self, values: Sequence[Value]) -> None:
-        for value in values:
-            if value.owner is not self:
-                self.channel.check()
-                session_of(value).channel.check()
-                raise InvalidArgumentError(
-                    "the inputs belong to different sessions; move one with tw.asarray(x.numpy())"
-                )
+    def refuse(self, value: Value) -> NoReturn:
+        self.channel.check()
+        session_of(value).channel.check()
+        raise InvalidArgumentError("the inputs belong to different sessions; move one with tw.asarray(x.numpy())")
 
     def _observe(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
         if self.profile:

@@ -5,7 +5,8 @@
 
 import abc
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from tensorwire_shared import dtypes
 from tensorwire_shared.caches import Cache
@@ -13,6 +14,7 @@ from tensorwire_shared.calls import Call
 from tensorwire_shared.dtypes import Number
 from tensorwire_shared.errors import OutOfRangeError
 from tensorwire_shared.places import Place
+from tensorwire_shared.registry import find
 from tensorwire_shared.specs import WEAK, Literal, Spec, to_literal
 
 WIRE_INTEGERS = range(-(1 << 63), 1 << 64)
@@ -42,19 +44,20 @@ class Inference(NamedTuple):
     specs: tuple[Spec, ...]
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     """An op that is checked and has its results' ids, but is not in its sink yet."""
 
     sink: "Sink"
     call: Call
-    operands: tuple[int | Literal, ...]
+    operands: list[int | Literal]
     results: list[Value]
     reads: list[Value]  # held here, so that their releases come after the op
     place: Place | None = None  # what a static program pins it to
     replaces: tuple[int, ...] = ()
 
 
-class Sink(abc.ABC):
+class Sink:  # not an ABC, whose isinstance is slow
     floating = False  # whether places are left open until it is run
 
     def __init__(self) -> None:
@@ -83,27 +86,35 @@ class Sink(abc.ABC):
         self, name: str, operands: Sequence[Operand], attrs: Mapping[str, Hashable], place: Place | None = None
     ) -> Draft:
         """Attributes must be of one type each, since 1 == 1.0 == True in the cache's key."""
-        reads = [x for x in operands if isinstance(x, Value)]
-        self.check_owns(reads)
-        specs = self._specs(name, operands, place)
+        reads: list[Value] = []
+        specs: list[Spec] = []
+        for x in operands:
+            if isinstance(x, Value):
+                if x.owner is not self:
+                    self.refuse(x)
+                reads.append(x)
+                specs.append(x.spec)
+            else:
+                specs.append(WEAK[type(x)])
+        if self.floating and not find(name).any_place:
+            specs = [spec.at(place) for spec in specs]
         key = (name, *specs, *attrs.items())
         found = self.inferences.get(key) or self.inferences.put(key, self._infer(Call(name, attrs), specs))
-        ids = [
-            x.id if isinstance(x, Value) else _literal(x, found, is_index=name == "setitem" and n > 1)
-            for n, x in enumerate(operands)
-        ]
+        ids: list[int | Literal] = []
+        for x in operands:
+            ids.append(x.id if isinstance(x, Value) else _literal(x, found, name == "setitem" and len(ids) > 1))
+        if found.simple is not None:
+            return Draft(self, found.call, ids, [self.new_value(found.simple)], reads)
         self._observe(found.call, specs, found.specs)
-        return Draft(self, found.call, tuple(ids), list(map(self.new_value, found.specs)), reads, place)
+        return Draft(self, found.call, ids, list(map(self.new_value, found.specs)), reads, place)
 
     @abc.abstractmethod
-    def check_owns(self, values: Sequence[Value]) -> None: ...
+    def refuse(self, value: Value) -> NoReturn:
+        """Raise for a value of another sink."""
 
     @abc.abstractmethod
     def _observe(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
         """Tell a profile, if there is one."""
-
-    def _specs(self, name: str, operands: Sequence[Operand], place: Place | None) -> list[Spec]:
-        return [x.spec if isinstance(x, Value) else WEAK[type(x)] for x in operands]
 
     def _infer(self, call: Call, specs: Sequence[Spec]) -> Inference:
         outputs = call.infer(specs)
@@ -115,6 +126,8 @@ class Sink(abc.ABC):
 def _literal(number: Number, found: Inference, is_index: bool) -> Literal:
     if type(number) is not int:
         return to_literal(number)
+    if 0 <= number < 128:  # fits every dtype
+        return (number,)
     name, result = found.call.name, found.specs[0]
     if not is_index and found.integers and number not in found.integers:
         raise OutOfRangeError(f"{name}: the Python integer {number} does not fit {result.dtype}")

@@ -43,13 +43,14 @@ class Runner:
         for operand in operands:
             if isinstance(operand, Tensor):
                 value = operand._value
+                if value.owner is not session:
+                    session.refuse(value)
                 reads.append(value)
                 specs.append(value.spec)
                 ids.append(value.id)
             else:
                 specs.append(WEAK[type(operand)])
                 ids.append(to_literal(operand))
-        session.check_owns(reads)
         key = (place, params, results, writes, *specs)
         binding = self._bindings.get(key)
         if binding is None:
@@ -63,7 +64,7 @@ class Runner:
         if writes and all(specs[n] is spec for n, spec in zip(writes, outputs[-len(writes) :])):
             replaces = tuple([ids[n] for n in writes])  # type: ignore[misc]
         program = self._program(session)
-        return Draft(session, call, (program.id, *ids), list(map(session.new_value, outputs)), reads, None, replaces)
+        return Draft(session, call, [program.id, *ids], list(map(session.new_value, outputs)), reads, None, replaces)
 
     def _program(self, session: Session) -> Handle:
         program = self._defined.get(session)

@@ -1,7 +1,8 @@
 """Ops on tensors: choose the sink, bring the operands to it, wrap the results, and note the op on the tape."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from tensorwire.core import transfer
 from tensorwire.core.current import current_session
@@ -17,7 +18,8 @@ from tensorwire_shared.registry import Op, find
 from tensorwire_shared.specs import WEAK
 
 
-class Prepared(NamedTuple):
+@dataclass(slots=True)
+class Prepared:
     draft: Draft
     operands: list[Tensor | Number]
     outputs: list[Tensor]
@@ -44,20 +46,26 @@ def prepare(
 ) -> Prepared:
     """`session` is for an op without tensor inputs. With `keep_weak`, arithmetic on traced numbers gives a number."""
     region, guard = scope.get()
-    op, operands = find(name), list(inputs)
+    operands = list(inputs)
     sink: Sink
     if region is not None:
-        sink, tensors = region, 0 if keep_weak else leading_tensors(op, inputs)
+        sink, tensors = region, 0 if keep_weak else leading_tensors(find(name), inputs)
         for position, x in enumerate(inputs):
             if isinstance(x, Tensor):
                 operands[position] = strong(region.local(x)) if position < tensors else region.local(x)
     else:
-        first = next((x for x in inputs if isinstance(x, Tensor)), None)
-        sink = session_of(first._value) if first is not None else session or current_session()
-    if guard is not None and not op.any_place:
+        sink = _session_among(inputs) or session or current_session()
+    if guard is not None and not find(name).any_place:
         operands = [moved(x, guard) if isinstance(x, Tensor) else x for x in operands]
     draft = sink.draft(name, [x._value if isinstance(x, Tensor) else x for x in operands], attrs, guard)
     return Prepared(draft, operands, list(map(Tensor if region is None else region.wrap, draft.results)))
+
+
+def _session_among(inputs: Sequence[Tensor | Number]) -> Session | None:
+    for x in inputs:
+        if isinstance(x, Tensor):
+            return session_of(x._value)
+    return None
 
 
 def issue(

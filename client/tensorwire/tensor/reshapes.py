@@ -7,14 +7,14 @@ from tensorwire.tensor.parties import Party
 from tensorwire.tensor.scope import Tracer
 from tensorwire.tensor.steps import Reshape, Step
 from tensorwire.tensor.undecided import as_party, party_of
-from tensorwire.tensor.views import as_view, root_of
+from tensorwire.tensor.views import as_view, root_of, view_of
 
 _MAX_PATHS = 64
 
 
 def reshapes_as_view(x: Tensor, shape: tuple[int, ...], contiguous: bool = False) -> bool:
     x = local(x)
-    if x._alias is None and not isinstance(x._value.owner, Tracer):
+    if view_of(x) is None and party_of(x) is None and not isinstance(x._value.owner, Tracer):
         return True
     return is_view(x, Reshape((Step("reshape", (), {"shape": shape}),), contiguous))
 

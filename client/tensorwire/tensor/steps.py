@@ -44,11 +44,13 @@ def with_values(steps: Steps, new: Mapping[Value, Value]) -> Steps:
 
 def block_of(source: Spec, steps: Steps) -> Block | None:
     """Steps that copy nothing, as the `view` attribute of setitem."""
+    if not steps:
+        return None
     ops = [
         Instruction(Call(step.name, step.attrs), (n, *((number,) for number in step.numbers)), (n + 1,))
         for n, step in enumerate(steps)
     ]
-    return Block({0: source.at(None)}, ops, [len(ops)]) if ops else None
+    return Block({0: source.at(None)}, ops, [len(ops)])
 
 
 def ghosts(shape: Shape, steps: Sequence[Step]) -> list[Ghost]:

@@ -29,6 +29,8 @@ _NO_LOCK = contextlib.nullcontext()
 
 
 def step_of(name: str, operands: Sequence[Any], attrs: dict[str, Any]) -> Step:
+    if not operands:
+        return Step(name, (), attrs)
     return Step(name, tuple([local(x)._value if isinstance(x, Tensor) else x for x in operands]), attrs)
 
 
@@ -149,7 +151,10 @@ def take_view(name: str, x: Any, *numbers: Any, **attrs: Any) -> Tensor:
                 numbers = tuple(moved(local(n), x.place) if isinstance(n, Tensor) else n for n in numbers)
             with entering(scope.get().region):
                 out = apply(name, x, *numbers, **attrs)
-        return attach(out, as_view(x).then((step_of(name, numbers, attrs),), grad_enabled.get()))
+        step, source = step_of(name, numbers, attrs), x._alias
+        if type(source) is View:
+            return attach(out, source.then((step,), grad_enabled.get()))
+        return attach(out, View(x, (step,), grad_enabled.get()))
 
 
 def attach(x: Tensor, view: View) -> Tensor:

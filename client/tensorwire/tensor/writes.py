@@ -5,13 +5,13 @@ from typing import Any
 
 from tensorwire.core.context import setting
 from tensorwire.core.session import Remote, session_of
-from tensorwire.core.sink import Assignment, Draft
+from tensorwire.core.sink import Assignment, Draft, Operand
 from tensorwire.tensor import undecided
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, as_operands
 from tensorwire.tensor.ops import Prepared, issue, local, prepare
 from tensorwire.tensor.parties import Link, Party
-from tensorwire.tensor.scope import enable_grad, entering, grad_enabled, scope
+from tensorwire.tensor.scope import EAGER, enable_grad, entering, grad_enabled, scope
 from tensorwire.tensor.steps import Steps, block_of
 from tensorwire.tensor.tape import is_guarded_leaf
 from tensorwire.tensor.views import View, as_view, locked, make_stale, replay, root_of, sever_views, view_of
@@ -58,25 +58,51 @@ def commit(draft: Draft, targets: Sequence[Tensor], results: Sequence[Tensor], h
             _scatter(view, (ELLIPSIS,), (), result)
 
 
+def _replace_quickly(root: Tensor, name: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> bool:
+    """`_replace` for an eager write that the tape does not see, and whose result needs no cast and no move."""
+    if scope.get() is not EAGER or (root._edge is not None and grad_enabled.get()):
+        return False
+    operands: list[Operand] = []
+    for x in inputs:
+        if type(x) is Tensor and (x._edge is None or not grad_enabled.get()):
+            operands.append(x._value)
+        elif (type(x) is float or type(x) is int) and operands:
+            operands.append(x)
+        else:
+            return False
+    session = session_of(root._value)
+    if session.profile:  # which must see each op once
+        return False
+    draft = session.draft(name, operands, attrs)
+    if draft.results[0].spec is not root._value.spec:
+        return False
+    del operands  # or the old value would seem to have another holder
+    draft.replaces = (root._value.id,)
+    make_stale(root)
+    session.overwrite(draft, [root._value], [(root, "_value", draft.results[0])])
+    return True
+
+
 def _replace(
     root: Tensor,
     name: str,
     inputs: Sequence[Any],
     attrs: dict[str, Any],
-    fit: Callable[[Prepared], Prepared] | None = None,
+    fit: Callable[[Tensor, Prepared], Prepared] | None = None,
 ) -> None:
+    if _replace_quickly(root, name, inputs, attrs):
+        return
     write, region = prepare(name, as_operands(name, inputs), attrs), scope.get().region
     if fit is not None:
-        write = fit(write)
+        write = fit(root, write)
     moves_back_itself = region is not None and region.floating and region.is_proxy(root)  # as a program's run does
     if write.outputs[0].place != root.place and not moves_back_itself:
         with entering(region):
             write = prepare("copy_to", write.commit(), {"place": root.place, "blocking": False})
     write.record()
-    draft = write.draft
-    if draft.results[0].spec is root._value.spec:
-        draft = draft._replace(replaces=(root._value.id,))
-    commit(draft, [root], write.outputs, [grad_enabled.get()])
+    if write.draft.results[0].spec is root._value.spec:
+        write.draft.replaces = (root._value.id,)
+    commit(write.draft, [root], write.outputs, [grad_enabled.get()])
     if region is not None:
         region.note_write(root)
 
@@ -84,26 +110,28 @@ def _replace(
 def update(target: Tensor, name: str, *operands: Any, **attrs: Any) -> Tensor:
     """`target = name(target, *operands)`, by the rules of NumPy's in-place operators."""
     x = writable(target)
-
-    def fit(op: Prepared) -> Prepared:
-        (result,) = op.outputs
-        if result._value.spec is x._value.spec:
-            return op
-        if not shapes_agree(result.shape, x.shape):
-            raise InvalidArgumentError(f"{name}: a result of shape {result.shape} does not fit in place of {x.shape}")
-        if not dtypes.casts_within_kind(result.dtype, x.dtype):
-            raise InvalidTypeError(f"{name}: a {result.dtype} result cannot be stored in place in {x.dtype}")
-        op.commit()
-        if result.layout is not x.layout:
-            result = apply("set_layout", result, layout=x.layout.value)
-        return prepare("astype", [result], {"dtype": x.dtype})
-
     with locked(x):
         if view_of(x) is None:
-            _replace(x, name, [x, *operands], attrs, fit)
+            _replace(x, name, [x, *operands], attrs, _fitted)
         else:
-            scatter(x, (ELLIPSIS,), (), fit(prepare(name, as_operands(name, [x, *operands]), attrs)).commit()[0])
+            (result,) = _fitted(x, prepare(name, as_operands(name, [x, *operands]), attrs)).commit()
+            _scatter(as_view(x), (ELLIPSIS,), (), result)
     return target
+
+
+def _fitted(x: Tensor, op: Prepared) -> Prepared:
+    """The last op on the way to a result that can take the place of `x`."""
+    name, (result,) = op.draft.call.name, op.outputs
+    if result._value.spec is x._value.spec:
+        return op
+    if not shapes_agree(result.shape, x.shape):
+        raise InvalidArgumentError(f"{name}: a result of shape {result.shape} does not fit in place of {x.shape}")
+    if not dtypes.casts_within_kind(result.dtype, x.dtype):
+        raise InvalidTypeError(f"{name}: a {result.dtype} result cannot be stored in place in {x.dtype}")
+    op.commit()
+    if result.layout is not x.layout:
+        result = apply("set_layout", result, layout=x.layout.value)
+    return prepare("astype", [result], {"dtype": x.dtype})
 
 
 def scatter(target: Tensor, index: Index, operands: Sequence[Any], value: Any) -> None:
@@ -117,8 +145,8 @@ def _scatter(view: View, index: Index, operands: Sequence[Any], value: Any) -> N
     root, steps = view.root, view.steps
     if isinstance(value, Tensor) and view_of(value) is not None and root_of(local(value)) is root:
         value = apply("assign", value)  # copying the part spares the server a copy of the whole
-    for n, step in reversed(list(enumerate(steps))):
-        if step.copies:
+    for n in reversed(range(len(steps))):
+        if (step := steps[n]).copies:
             if steps[n + 1 :] or index != (ELLIPSIS,):
                 value = _rewritten(replay(root, steps[: n + 1]), steps[n + 1 :], index, operands, value)
             steps, index, operands = steps[:n], step.attrs["index"], step.operands

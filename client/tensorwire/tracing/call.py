@@ -41,7 +41,8 @@ def sources_for(trace: Trace, leaves: Sequence[Any]) -> list[Tensor] | None:
 
 def obstacle_to(trace: Trace, arguments: Any, sources: Sequence[Tensor]) -> str | None:
     """Why a call on these tensors has to run op by op, if it has."""
-    _settle(trace, sources)
+    if trace.written or trace.parties:
+        _settle(trace, sources)
     if trace.differentiates:  # the trace took each tensor that needs a gradient for a leaf of its own
         nodes = [node for node in map(node_of, sources) if node is not None]
         if len(set(nodes)) < len(nodes) or not all(isinstance(node, Leaf) and node.guarded for node in nodes):
@@ -50,8 +51,9 @@ def obstacle_to(trace: Trace, arguments: Any, sources: Sequence[Tensor]) -> str 
             return "it takes the gradient of a tensor that has a hook"
     if _changes_a_shared_source(trace, sources):
         return "it writes to a tensor that shares its elements with another input"
-    if any(not as_view(sources[n]).writable for n in trace.written if sources[n]._alias is not None):
-        return "it writes to a view that is read-only"
+    for n in trace.written:
+        if sources[n]._alias is not None and not as_view(sources[n]).writable:
+            return "it writes to a view that is read-only"
     if not trace.containers.is_safe(arguments):
         return "it changes a list or dict that it is given twice"
     return trace.obstacle

@@ -31,7 +31,9 @@ class Containers:
 
     def is_safe(self, arguments: Any) -> bool:
         """The copies were independent, which matters once one is changed."""
-        ids = list(map(id, _mutable(arguments))) if self._changed else []
+        if not self._changed:
+            return True
+        ids = list(map(id, _mutable(arguments)))
         return all(ids.count(ids[n]) == 1 for n in self._changed)
 
     def refill(self, arguments: Any, leaves: Sequence[Any], result: Any, changed: Sequence[Any]) -> Any:

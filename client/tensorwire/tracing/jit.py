@@ -43,9 +43,13 @@ def jit(fn: Callable[_P, _R]) -> Callable[_P, _R]:
             return fn(*args, **kwargs)
         arguments = args, kwargs
         leaves, structure = tree.flatten(arguments)
-        first = next((leaf for leaf in leaves if isinstance(leaf, Tensor)), None)
+        first, uploaded = None, []
+        for n, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                first = leaf if first is None else first
+            elif is_array_type(leaf.__class__):
+                uploaded.append(n)
         session = current_session() if first is None else session_of(first._value)
-        uploaded = [n for n, leaf in enumerate(leaves) if type(leaf) is not Tensor and is_array_type(leaf.__class__)]
         for n in uploaded:
             leaves[n] = to_tensor(leaves[n], near=first)
         trace, sources = traces.find(session, leaves, structure)

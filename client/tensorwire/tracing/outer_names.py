@@ -190,7 +190,10 @@ class OuterNames:
         self._watch(self._names + names)
 
     def is_current(self) -> bool:
-        return self.rebound() is None and all(array.tobytes() == before for array, before in self._contents)
+        for array, before in self._contents:
+            if array.tobytes() != before:
+                return False
+        return self.rebound() is None
 
     def rebound(self) -> str | None:
         """A name that now stands for another tensor, if there is one."""

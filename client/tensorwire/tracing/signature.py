@@ -41,8 +41,11 @@ def kind_of(x: Any) -> Hashable:
         if x._edge is None:
             return x._value.spec
         return Tracked(x._value.spec, isinstance(node_of(x), Leaf), is_guarded_leaf(root_of(x)))
-    if type(x) in NUMBERS:
-        return WEAK[type(x)]
+    kind: Any = type(x)
+    if kind in NUMBERS:
+        return WEAK[kind]
+    if kind in (int, bool, str):
+        return kind, x
     hash(x)  # what cannot be hashed can change, and so cannot be static
     return _fingerprint(x, 0)
 
