@@ -21,7 +21,7 @@ from tensorwire_server.backends.loops.strides import Dimension, dimensions_of, m
 
 FIXED, NEIGHBOURS, SAME, STRIDED, TABLED = "FCBST"  # how a stream moves along the run; a fixed one, not in the middle
 MAX_WIDTH = 32  # lanes
-ROWS_AT_A_TIME = 8  # when rows are added up
+TERMS_AT_A_TIME = 8  # of a sum, in each lane
 LONGEST_SAVED_ROW = 1 << 16  # a longer one would not stay in the cache between passes
 _SHORTEST_RUN = 32
 TABLE_WORDS = _SHORTEST_RUN + MAX_WIDTH

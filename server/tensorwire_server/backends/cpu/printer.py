@@ -5,13 +5,15 @@ array for scratch, one for each stream, the arguments, and the geometry. Any num
 same block, and each claims tasks until none is left.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorwire_server.backends.cpu import geometry as g
 from tensorwire_server.backends.cpu.text import Function, Variable
-from tensorwire_server.backends.cpu.vectors import Vectors, scalar_type, stored_type
-from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, identity, needed
+from tensorwire_server.backends.cpu.totals import RowTotal, wide_dtype
+from tensorwire_server.backends.cpu.vectors import Vectors, stored_type
+from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, identity, is_float_sum, needed
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 
@@ -155,17 +157,14 @@ class Printer:
         saved = self._worth_saving(roots) if self._shape.saves else {}
         self.scratch_arrays = len(saved)
         scratch = {id: self._scratch(number) for number, id in enumerate(saved)}
-        one = Vectors(f, 1)
         for number, ids in enumerate(passes):
             earlier = [id for id, first in saved.items() if first < number]
             wanted = needed(nodes, roots[number], {*values, *earlier})
             self._compute([id for id in wanted if not self._varies[id]], values, pointers)
             earlier = [id for id in earlier if id in roots[number] or any(id in nodes[n].args for n in wanted)]
-            totals = {id: self._accumulator(one, id, self._wide(id)) for id in ids}
-            cursor = f.variable("i64", 0)
+            totals, cursor = {id: RowTotal(v, nodes[id]) for id in ids}, f.variable("i64", 0)
             for moved, begin, end in self._pieces(pointers, pieces, start):
-                sums = {id: self._accumulator(v, id, nodes[id].dtype) for id in ids}
-                with f.loop(begin, end, v.width) as index:
+                for index, sums in self._vectors(begin, end, totals):
                     inner, at = dict(values), f.get(cursor)
                     places = {
                         id: f.offset(x, f.integer("mul", at, nodes[id].dtype.itemsize)) for id, x in scratch.items()
@@ -177,21 +176,25 @@ class Printer:
                     for id in (id for id, first in saved.items() if first == number):
                         v.store(places[id], nodes[id].dtype, None, v.storable(inner[id], nodes[id].dtype))
                     f.set(cursor, f.integer("add", at, v.width))
-                for id in ids:
-                    name, dtype = nodes[id].data, nodes[id].dtype
-                    part = one.cast(v.across(name, f.get(sums[id]), dtype), dtype, self._wide(id))
-                    f.set(totals[id], one.combine(name, f.get(totals[id]), part, self._wide(id)))
-            for id in ids:
-                scalar, total = (
-                    scalar_type(nodes[id].dtype),
-                    one.cast(f.get(totals[id]), self._wide(id), nodes[id].dtype),
-                )
-                values[id] = v.splat(one.lane(total, scalar), scalar)
+            values.update((id, total.result()) for id, total in totals.items())
         self._compute(needed(nodes, self._small.values(), values), values, pointers)
         for stream, id in self._small.items():
             scalar = stored_type(self._shape.stored[stream])
             element = v.lane(v.storable(values[id], self._shape.stored[stream]), scalar)
             f.do(f"store {scalar} {element}, ptr {pointers[stream]}, align 1")
+
+    def _vectors(
+        self, begin: str, end: str, totals: Mapping[int, RowTotal]
+    ) -> Iterator[tuple[str, dict[int, Variable]]]:
+        """The loop over a piece. Gives each vector's index, and the parts to combine its terms with."""
+        f, width = self._f, self._v.width
+        has_sums, step = any(is_float_sum(self._nodes[id]) for id in totals), g.TERMS_AT_A_TIME * width
+        with f.loop(begin, end, step) if has_sums else contextlib.nullcontext(begin) as first:
+            parts = {id: self._accumulator(id) for id in totals}
+            with f.loop(first, f.least(f.integer("add", first, step), end) if has_sums else end, width) as index:
+                yield index, parts
+            for id, total in totals.items():
+                total.add(f.get(parts[id]))
 
     def _prefetch(self, pointers: Sequence[str], index: str, number: int, passes: int) -> None:
         """Keep memory busy during the passes that find their row in the cache: fetch the result, and the next row."""
@@ -241,47 +244,44 @@ class Printer:
         ids = [id for id in self._live if nodes[id].op == "reduce"]
         roots = [*(nodes[id].args[0] for id in ids), *self._full.values()]
         moving = [nodes[id].data for id in needed(nodes, roots, {}) if nodes[id].op in ("load", "position")]
-        tables = {stream: f.variable(f"[{g.ROWS_AT_A_TIME} x ptr]").address for stream in (*moving, *self._full)}
-        self.scratch_arrays = len(ids)
+        tables = {stream: f.variable(f"[{g.TERMS_AT_A_TIME} x ptr]").address for stream in (*moving, *self._full)}
+        self.scratch_arrays, wide = len(ids), {id: wide_dtype(nodes[id]) for id in ids}
         scratch = {id: self._scratch(number) for number, id in enumerate(ids)}
         begin = f.integer("mul", tile, self._field("block"))
         end = f.least(f.integer("add", begin, self._field("block")), self._field("run"))
 
         def total(id: int, index: str) -> str:
-            return f.offset(scratch[id], f.integer("mul", f.integer("sub", index, begin), self._wide(id).itemsize))
+            return f.offset(scratch[id], f.integer("mul", f.integer("sub", index, begin), wide[id].itemsize))
 
         def entry(stream: int, row: str) -> str:
             return f.let(f"getelementptr ptr, ptr {tables[stream]}, i64 {row}")
 
         with f.loop(begin, end, v.width) as index:
             for id in ids:
-                v.store(total(id, index), self._wide(id), None, v.constant(identity(nodes[id]), self._wide(id)))
-        with f.loop(rows[0], rows[1], g.ROWS_AT_A_TIME) as first:
-            count = f.least(f.integer("sub", rows[1], first), g.ROWS_AT_A_TIME)
+                v.store(total(id, index), wide[id], None, v.constant(identity(nodes[id]), wide[id]))
+        with f.loop(rows[0], rows[1], g.TERMS_AT_A_TIME) as first:
+            count = f.least(f.integer("sub", rows[1], first), g.TERMS_AT_A_TIME)
             with f.loop(0, count) as row:
                 moved = self._walked(pointers, list(tables), "middle", f.integer("add", first, row))
                 for stream in tables:
                     f.do(f"store ptr {moved[stream]}, ptr {entry(stream, row)}")
             with f.loop(begin, end, v.width) as index:
-                sums = {id: self._accumulator(v, id, nodes[id].dtype) for id in ids}
+                sums = {id: self._accumulator(id) for id in ids}
                 with f.loop(0, count) as row:
                     moved = [f.let(f"load ptr, ptr {entry(n, row)}") if n in tables else "" for n in self._streams]
                     self._step(roots, dict(values), moved, index, end, self._full, sums)
                 for id in ids:
-                    wide, place = self._wide(id), total(id, index)
-                    part = v.cast(f.get(sums[id]), nodes[id].dtype, wide)
-                    v.store(place, wide, None, v.combine(nodes[id].data, v.load(place, wide, None), part, wide))
+                    dtype, place = wide[id], total(id, index)
+                    part = v.cast(f.get(sums[id]), nodes[id].dtype, dtype)
+                    v.store(place, dtype, None, v.combine(nodes[id].data, v.load(place, dtype, None), part, dtype))
         with f.loop(begin, end, v.width) as index:
             for id in ids:
-                values[id] = v.cast(v.load(total(id, index), self._wide(id), None), self._wide(id), nodes[id].dtype)
+                values[id] = v.cast(v.load(total(id, index), wide[id], None), wide[id], nodes[id].dtype)
             self._step(list(self._small.values()), values, pointers, index, end, self._small, {})
 
-    def _wide(self, id: int) -> DType:
+    def _accumulator(self, id: int) -> Variable:
         node = self._nodes[id]
-        return dtypes.float64 if node.data == "sum" and node.dtype == dtypes.float32 else node.dtype
-
-    def _accumulator(self, v: Vectors, id: int, dtype: DType) -> Variable:
-        return self._f.variable(v.type(dtype), v.constant(identity(self._nodes[id]), dtype))
+        return self._f.variable(self._v.type(node.dtype), self._v.constant(identity(node), node.dtype))
 
     def _step(
         self,

@@ -196,10 +196,10 @@ class Vectors:
         either = self.binary("or", self._convert("bitcast", winner, scalar, bits), poisoned, integer)
         return self._convert("bitcast", either, bits, scalar)
 
-    def across(self, name: str, vector: str, dtype: DType) -> str:
-        """The lanes combined by halves, as a vector of one."""
+    def across(self, name: str, vector: str, dtype: DType, width: int = 1) -> str:
+        """The lanes combined by halves, until `width` are left."""
         kind = scalar_type(dtype)
-        if self.width == 1:
+        if self.width == width:
             return vector
         half = Vectors(self.function, self.width // 2)
         parts = []
@@ -207,7 +207,7 @@ class Vectors:
             picks = ", ".join(f"i32 {start + lane}" for lane in range(half.width))
             shuffle = f"shufflevector {self.of(kind)} {vector}, {self.of(kind)} poison, {half.of('i32')} <{picks}>"
             parts.append(self.function.let(shuffle))
-        return half.across(name, half.combine(name, parts[0], parts[1], dtype), dtype)
+        return half.across(name, half.combine(name, parts[0], parts[1], dtype), dtype, width)
 
     def first_lanes(self, count: str) -> str:
         """A mask."""

@@ -5,7 +5,7 @@ the arguments, and then a size and the strides for each kept and each reduced ax
 
 Without a reduction, a thread takes a few elements a block's width apart, and reads them all before it computes. With
 one, some *lanes* of a block share each row. A lane combines every so-many-th element, and the lanes then combine by
-halves, so the order follows from the sizes alone.
+halves, so the order follows from the sizes alone. A lane's sum of floats has Kahan's compensation.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, identity, needed
+from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, identity, is_float_sum, needed
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 
@@ -32,6 +32,11 @@ inline float from_bfloat16(unsigned short h) { return __int_as_float((unsigned)h
 inline unsigned short to_bfloat16(float x) {
   const unsigned bits = __float_as_int(x);
   return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+template <typename T> inline void add_compensated(T& total, T& excess, T term) {
+  const T part = term - excess, after = total + part, over = (after - total) - part;
+  total = after;
+  excess = over - over == 0 ? over : 0;
 }
 """
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
@@ -110,6 +115,14 @@ def _combined(node: Node, first: str, second: str) -> str:
     if node.data in ("sum", "prod"):
         return _binary("add" if node.data == "sum" else "mul", first, second, node.dtype)
     return f"{second} {'>' if node.data == 'max' else '<'} {first} || {second} != {second} ? {second} : {first}"
+
+
+def _taking_in(node: Node, id: int) -> str:
+    """The statement that brings a lane's next term into its total."""
+    total, term = f"total{id}", f"v{node.args[0]}"
+    if is_float_sum(node):
+        return f"add_compensated({total}, excess{id}, {term});"
+    return f"{total} = {_combined(node, total, term)};"
 
 
 class _Printer:
@@ -212,12 +225,13 @@ class _Printer:
             for id in ids:
                 start = np.array(identity(nodes[id]), nodes[id].dtype).tobytes()
                 lines.append(f"{_type(nodes[id].dtype)} total{id} = {_literal(start, nodes[id].dtype)};")
+            lines += [f"{_type(nodes[id].dtype)} excess{id} = 0;" for id in ids if is_float_sum(nodes[id])]
             lines += ["#pragma unroll 4", "for (Index index = first; index < last; index += lanes) {"]
             moving = [nodes[id].data for id in wanted if varies[id] and nodes[id].op in ("load", "position")]
             bases = {stream: f"row{stream}" for stream in (*moving, *written)}
             self._addresses("element", bases, "index", self._reduced_at, shape.reduced_rank)
             self._compute([id for id in wanted if varies[id]], "element")
-            lines += [f"total{id} = {_combined(nodes[id], f'total{id}', f'v{nodes[id].args[0]}')};" for id in ids]
+            lines += [_taking_in(nodes[id], id) for id in ids]
             for stream in written:
                 self._store(stream, "element")
             lines.append("}")

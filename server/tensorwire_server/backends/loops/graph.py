@@ -224,6 +224,11 @@ def depths(nodes: Sequence[Node]) -> list[int]:
     return found
 
 
+def is_float_sum(node: Node) -> bool:
+    """Such a reduction loses digits with every term that it adds in sequence."""
+    return node.data == "sum" and dtypes.KIND[node.dtype] == "f"
+
+
 def identity(node: Node) -> Any:
     """The value that a reduction starts from."""
     if node.data in ("sum", "prod"):
