@@ -1,6 +1,8 @@
 """Loops with reductions, over seeded shapes, axes and strides: right values, and the same bits fused or not."""
 
+import itertools
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -157,6 +159,44 @@ def test_a_long_sum_keeps_its_digits(shape):
     x = np.full(shape, 0.1, "float32")
     (found,) = looped(HOST, [x], [("sum", (0,), {"axis": (0,)})])
     np.testing.assert_allclose(found, float(x.flat[0]) * shape[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [100, 1000, 4096, 30_000, 200_000])
+def test_sums_of_equal_terms_are_as_accurate_as_pairwise_ones(target, dtype, count):
+    values = np.random.default_rng(8).uniform(1, 2000, 40).astype(dtype)
+    x = np.repeat(values[:, None], count, 1)
+
+    def worst(sums):
+        errors = [abs(Fraction(float(one)) - Fraction(float(value)) * count) for one, value in zip(sums, values)]
+        return max(np.array(errors, float) / np.spacing(sums))
+
+    assert worst(looped(target, [x], [("sum", (0,), {"axis": (1,)})])[0]) <= min(2.5, worst(x.sum(1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_values_pass_through_long_sums_and_variances(target, dtype):
+    x, largest = np.ones((6, 3000), dtype), np.finfo(dtype).max
+    x[0, 5], x[1, 5], x[2, [5, 2900]], x[4, 7] = np.inf, np.nan, [np.inf, -np.inf], largest / 2
+    x[3, ::2] = -largest / 100
+    steps = [(name, (0,), {"axis": (1,)}) for name in ("sum", "var")]
+    for found, expected in zip(looped(target, [x], steps), one_by_one([x], steps), strict=True):
+        assert_close(found, expected, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("shape", "axes"), SHAPES, ids=IDS)
+def test_an_offset_changes_no_variance_and_no_norm(target, shape, axes, dtype):
+    """The elements are equal, or else a few of the dtype's steps apart."""
+    steps = [("var", (0,), {"axis": axes, "keepdims": True}), ("normalize", (0, 1, 2), {"axis": axes})]
+    for offset, reach in itertools.product(np.array([0.1, 1000.1, 1e8 + 8], dtype), [0, 3]):
+        small = np.random.default_rng(9).integers(-reach, reach + 1, shape) * float(np.spacing(offset))
+        inputs, mean = [(offset + small).astype(dtype), 1, 0], small.mean(axes, keepdims=True)
+        variance = small.var(axes, keepdims=True)
+        unit = (small - mean) / np.sqrt(variance + 1e-5)
+        for found in looped(target, inputs, steps), one_by_one(inputs, steps):
+            for one, other in zip(found, [variance, unit, (offset + mean).astype(dtype), variance], strict=True):
+                np.testing.assert_allclose(one, other, rtol=1e-3, atol=1e-5 * abs(other).max())
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((1 << 21,), (0,)), ((1 << 15, 64), (0,)), ((64, 1 << 15), (1,))])

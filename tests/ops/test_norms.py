@@ -39,6 +39,23 @@ def test_it_agrees_with_pytorch(name, shape):
         np.testing.assert_allclose(one.numpy(), expected, rtol=1e-8, atol=1e-9 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("value", [0.1, 1000.1, 1e8])
+@pytest.mark.parametrize("shape", [(3, 14), (32, 4096), (5000, 6, 7)])
+def test_constant_data_has_no_spread(shape, value):
+    x = tw.asarray(np.full(shape, value, "float32"))
+    norms = [nn.layer_norm(x), nn.group_norm(x, 2), nn.batch_norm(x, None, None, training=True)]
+    for number, found in enumerate([*norms, x.std(), x.std(0), x.var(-1), x.T.var(0)]):
+        assert not found.numpy().any(), number
+
+
+@pytest.mark.parametrize("name", ["batch", "group", "layer"])
+@pytest.mark.parametrize("shape", [(3, 6, 4), (8, 6, 20, 21)])
+def test_a_large_offset_costs_no_digits(name, shape):
+    arrays = [x.astype("float32") for x in (normal(*shape) + 1e6, normal(6, seed=1), normal(6, seed=2))]
+    expected = NORMS[name](F, *[torch.tensor(x).double() for x in arrays])
+    np.testing.assert_allclose(NORMS[name](nn, *map(tw.asarray, arrays)).numpy(), expected.numpy(), atol=1e-5)
+
+
 @pytest.mark.parametrize("wrap", [lambda fn: fn, tw.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("size", [3, 40])
 def test_running_statistics_follow_training_and_serve_evaluation(wrap, size):

@@ -108,8 +108,8 @@ def loop_kernel(target: Target, case: Case, table: Mapping[str, Recipe] = RECIPE
 
     segments, many_passes = target.strategy(space.sizes, space.reduced)
     rows = math.prod(size for axis, size in enumerate(space.sizes) if axis not in space.reduced)
-    # A recipe has at most two reductions, and in stages each is held twice: in segments, and whole.
-    workspace = 0 if segments == 1 and many_passes else 2 * case.dtype.itemsize * rows * (segments + 1)
+    # A recipe has at most three reductions, and in stages each is held twice: in segments, and whole.
+    workspace = 0 if segments == 1 and many_passes else 3 * case.dtype.itemsize * rows * (segments + 1)
     return Kernel(
         case.call, case.inputs, case.outputs, fn, workspace, space=space, recipe=recipe, cheap=recipe.exact(case)
     )

@@ -14,7 +14,7 @@ from tensorwire_server.backends.loops.recipes import (
     reducing_space,
     space_of,
 )
-from tensorwire_server.backends.loops.reductions import mean, reduced, total
+from tensorwire_server.backends.loops.reductions import mean, moments, reduced, total
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import normal_axes
 
@@ -34,17 +34,14 @@ def _softmax(k: Context, x: Expr, *, axis: int) -> Expr:
     return weights / total(weights) if k.name == "softmax" else shifted - total(weights).apply("log")
 
 
-def _unit(k: Context, x: Expr, centre: Expr, variance: Expr, eps: float) -> tuple[Expr, Expr]:
-    """The normalised input, and the factor that did it."""
-    factor = 1 / (variance + k.given(eps)).apply("sqrt")
-    return (x - centre) * factor, factor
+def _factor(k: Context, variance: Expr, eps: float) -> Expr:
+    return 1 / (variance + k.given(eps)).apply("sqrt")
 
 
 def _normalised(k: Context, x: Expr, weight: Operand, bias: Operand, eps: float, centred: bool) -> list[Expr]:
     x = k.cast(x)
-    centre = mean(k, x) if centred else x.like(0)
-    variance = mean(k, (x - centre) * (x - centre))
-    return [_unit(k, x, centre, variance, eps)[0] * k.cast(weight) + k.cast(bias), centre, variance]
+    centre, deviation, variance = moments(k, x, k.divisor()) if centred else (x.like(0), x, mean(k, x * x))
+    return [deviation * _factor(k, variance, eps) * k.cast(weight) + k.cast(bias), centre, variance]
 
 
 def _over_last_axes(case: Case) -> Space | None:
@@ -72,7 +69,8 @@ def _normalize(k: Context, x: Expr, weight: Operand, bias: Operand, *, eps: floa
 def _normalize_gradient(
     k: Context, g: Expr, x: Expr, centre: Expr, variance: Expr, *, eps: float, centred: bool, axis: Any
 ) -> list[Expr]:
-    unit, factor = _unit(k, k.cast(x), k.cast(centre), k.cast(variance), eps)
+    factor = _factor(k, k.cast(variance), eps)
+    unit = (k.cast(x) - k.cast(centre)) * factor
     g, count = k.cast(g), k.divisor()
     plain, along = total(g), total(g * unit)
     rest = g - unit * (along / count)

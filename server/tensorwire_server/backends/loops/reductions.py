@@ -25,6 +25,20 @@ def mean(k: Context, x: Expr) -> Expr:
     return total(x) / k.divisor()
 
 
+def moments(k: Context, x: Expr, divisor: Expr) -> tuple[Expr, Expr, Expr]:
+    """The mean, the deviations from it, and the sum of their squares over `divisor`.
+
+    A rounded mean can be further off than the elements are apart. The second pass finds by how much, and corrects all.
+    """
+    rough = mean(k, x)
+    residual = x - rough
+    error, spread = mean(k, residual), total(residual * residual) / divisor
+    excess, is_finite = error * (total(residual) / divisor), spread < math.inf
+    variance = spread - where(excess < spread, excess, where(is_finite, spread, 0))
+    error = where(is_finite, error, 0)
+    return rough + error, residual - error, variance
+
+
 def _over_axes(case: Case) -> Space | None:
     x, axis = case.inputs[0], case.attrs["axis"]
     axes = normal_axes((axis,) if isinstance(axis, int) else axis, x.ndim)
@@ -71,8 +85,8 @@ def _mean(k: Context, x: Expr, **attrs: Any) -> Expr:
 
 @recipe("var", "std", space=_over_axes)
 def _spread(k: Context, x: Expr, *, correction: float, **attrs: Any) -> Expr:
-    deviation = k.cast(x) - mean(k, k.cast(x))
-    variance = total(deviation * deviation) / k.given(max(k.count - correction, 0.0))
+    divisor = k.given(max(k.count - correction, 0.0)) if correction else k.divisor()
+    variance = moments(k, k.cast(x), divisor)[2]
     return variance if k.name == "var" else variance.apply("sqrt")
 
 

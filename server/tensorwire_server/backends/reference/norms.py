@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.reference.reductions import deviations
 from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
 from tensorwire_shared.ops.reductions import Axes
 from tensorwire_shared.ops.shapes import normal_axes
@@ -20,8 +21,7 @@ def _count(x: Array, axis: Axes) -> float:
 @kernel("normalize", workspace=2, extra=cast_bytes)
 def _normalize(k: Context, x: Array, weight: Any, bias: Any, *, axis: Axes, eps: float, centred: bool) -> Any:
     x, count = k.cast(x), _count(x, axis)
-    mean = _total(x, axis) / count if centred else None
-    deviation = x if mean is None else x - mean
+    mean, deviation = deviations(k, x, axis) if centred else (None, x)
     variance = _total(deviation * deviation, axis) / count
     result = deviation / k.xp.sqrt(variance + eps) * weight + bias
     return result, k.xp.zeros_like(variance) if mean is None else mean, variance

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
@@ -33,6 +35,18 @@ def _mean(k: Context, x: Array, *, axis: Axes, keepdims: bool) -> Array:
     return k.cast(x) if axis == () else x.sum(axis=axis, dtype=k.dtype, keepdims=keepdims) / float(_count(x, axis))
 
 
+def deviations(k: Context, x: Array, axis: Axes) -> tuple[Array, Array]:
+    """The mean, and `x` less the mean. A rounded mean can be further off than the elements are apart."""
+    count, wide = float(_count(x, axis)), np.promote_types(x.dtype, dtypes.float64)
+    mean = x.sum(axis=axis, dtype=wide, keepdims=True) / count
+    rounded = mean.astype(x.dtype)
+    deviation = x - rounded
+    error = deviation.sum(axis=axis, keepdims=True) / count if wide == x.dtype else (mean - rounded).astype(x.dtype)
+    error = k.xp.where(k.xp.isfinite(error), error, x.dtype.type(0))
+    deviation -= error
+    return rounded + error, deviation
+
+
 def _squares(k: Context, x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if k.inputs[0].kind == "c" else x * x
 
@@ -40,7 +54,7 @@ def _squares(k: Context, x: Array) -> Array:
 @kernel("var", "std", workspace=2, extra=cast_bytes)
 def _spread(k: Context, x: Array, *, axis: Axes, keepdims: bool, correction: float) -> Array:
     x, count = k.cast(x, dtypes.inexact(x.dtype)), _count(x, axis)
-    deviation = x - x.sum(axis=axis, keepdims=True) / float(count)
+    deviation = deviations(k, x, axis)[1]
     variance = _squares(k, deviation).sum(axis=axis, keepdims=keepdims) / max(count - correction, 0.0)
     return variance if k.name == "var" else k.xp.sqrt(variance)
 
