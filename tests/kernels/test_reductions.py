@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 from kernels.groups import DEVICE, HOST, assert_close, looped, one_by_one
+from tensorwire_server.backends.cpu import geometry
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.loops import HostLoops
 from tensorwire_server.backends.cpu.threads import TEAM
+from tensorwire_server.backends.loops.assembly import Loop, Store
+from tensorwire_server.backends.loops.graph import Graph, Stream
 from tensorwire_shared import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -115,6 +118,49 @@ def test_a_group_that_reduces_a_transposed_operand_stores_no_intermediates():
         tracemalloc.stop()
     assert peak < x.nbytes / 2
     assert bits(found) == bits(one_by_one([x], steps, HOST)[1::3])
+
+
+def transposed(x, order, step=1):
+    """The same elements, with the axes in this order in memory, and this step along the last of them."""
+    room = np.zeros([x.shape[axis] * (abs(step) if axis == order[-1] else 1) for axis in order], x.dtype)
+    view = room[..., ::step].transpose(np.argsort(order))
+    view[...] = x
+    return view
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "axes", "mode", "dtype", "step"),
+    [
+        ((259, 515), (1, 0), (), "R", "uint8", 1),
+        ((9, 3, 258), (2, 1, 0), (), "R", "float64", -1),
+        ((70, 1027), (1, 0), (1,), "R", "float32", 1),
+        ((9, 140_003), (1, 0), (1,), "R", "float16", 2),
+        ((131, 11, 1030), (0, 2, 1), (0, 2), "R", "float32", 1),
+        ((13, 21, 259), (0, 2, 1), (0,), "R", "float32", 1),
+        ((12_001, 9, 20), (0, 2, 1), (0,), "R", "float64", 1),
+        ((203, 1030), (1, 0), (0, 1), "M", "float32", -2),
+        ((9001, 260), (1, 0), (0,), "M", "float32", 1),
+    ],
+    ids=str,
+)
+def test_a_transposed_operand_is_read_from_tiles_with_the_same_bits(shape, order, axes, mode, dtype, step, monkeypatch):
+    monkeypatch.setattr(TEAM, "size", min(2, TEAM.size))  # more would leave each less room
+    x, y = np.random.default_rng(10).uniform(0, 3, (2, *shape)).astype(dtype)
+    steps = [("subtract", (0, 1)), *[("var", (2,), {"axis": axes, "keepdims": True}), ("add", (0, 3))] * bool(axes)]
+    expected, modes, original = bits(looped(HOST, [x, y], steps)), [], geometry.geometry_of
+    monkeypatch.setattr(geometry, "geometry_of", lambda *args: modes.append((walk := original(*args)).modes) or walk)
+    assert bits(looped(HOST, [transposed(x, order, step), transposed(y, order)], steps)) == expected
+    assert modes[0].startswith(2 * mode)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+@pytest.mark.parametrize("length", [1000, 200_000, 3_000_000])
+def test_tiles_are_bounded(threads, length):
+    x = np.lib.stride_tricks.as_strided(np.zeros(1, "float32"), (512, length), (4, 2048))
+    graph = Graph()
+    total = graph.load(Stream(0, (0, 1), x.dtype)).apply("reduce", data="sum")
+    loop = Loop(x.shape, (1,), graph, (Store(total.id, Stream(1, (0,), x.dtype)),))
+    assert geometry.geometry_of(loop, [x, None], [4, 4], threads).fields.scratch_at <= max(16, threads) << 20
 
 
 def test_the_first_extreme_wins_across_segments(target):

@@ -2,10 +2,13 @@
 
 The innermost axes are the *run*. Other reduced axes are the *middle*, and other kept ones are *outer*. If the last
 axis is reduced, or none is, the nest goes row by row. A row is a sequence of *pieces*, each up to a block of the run.
-Otherwise the run is of kept axes, and the nest adds whole rows of it up, a tile at a time.
+Otherwise the run is of kept axes, and the nest adds whole rows of it up, a block at a time.
 
 Either way a sum adds a few terms in its own dtype, and then adds that to a float64 total. Which terms those are
 follows from the sizes alone: never from the strides, the other ops in the loop or the number of threads.
+
+An operand that is dense along another axis than the run would cost a cache miss for each element. So a thread copies
+some *lines* of it at a time into a tile. Those are a task's rows, or else follow each other along the middle.
 """
 
 import itertools
@@ -18,18 +21,25 @@ from tensorwire_server.backends.base import Axes
 from tensorwire_server.backends.loops.assembly import Loop
 from tensorwire_server.backends.loops.stages import Strategy
 from tensorwire_server.backends.loops.strides import Dimension, dimensions_of, merged
+from tensorwire_shared.limits import KIB, MIB
 
 FIXED, NEIGHBOURS, SAME, STRIDED, TABLED = "FCBST"  # how a stream moves along the run; a fixed one, not in the middle
+ROW_TILED, MIDDLE_TILED = "RM"  # a strided one that is read from a tile, by the axis of its lines
+SQUARE = 8  # lines and columns that are transposed in registers
 MAX_WIDTH = 32  # lanes
-TERMS_AT_A_TIME = 8  # of a sum, in each lane
+TERMS_AT_A_TIME = SQUARE  # of a sum, in each lane; so the rows that are added at a time lie in one tile
 LONGEST_SAVED_ROW = 1 << 16  # a longer one would not stay in the cache between passes
 _SHORTEST_RUN = 32
 TABLE_WORDS = _SHORTEST_RUN + MAX_WIDTH
 _BLOCK = 1024
-_SHORTEST_TILE, _TILE = 2 * MAX_WIDTH, 4096
+_SHORTEST_BLOCK, _ADDED_BLOCK = 2 * MAX_WIDTH, 4096
 _CACHED_ELEMENTS = 1 << 21
 _TASK_ELEMENTS = 1 << 14
 _SEGMENT_ELEMENTS = 1 << 16
+_DENSE_BYTES = 16  # the longest stride that is dense
+_TILE_COLUMNS = 256  # where the order is free
+_USUAL_TILE_BYTES, _MOST_LINES = 256 * KIB, 256
+_ALL_TILES_BYTES, _THREAD_TILES_BYTES = 16 * MIB, MIB  # whichever is more is the limit
 
 
 class Fields(NamedTuple):
@@ -46,14 +56,25 @@ class Fields(NamedTuple):
     period: int  # of a tabled stream
     rows: int  # the size of the last outer axis
     rows_per_task: int
-    chunks: int  # of those rows
+    chunks: int  # of those rows; when rows are added up, times the blocks
     scratch_elements: int
+    scratch_at: int  # in bytes; every thread's tiles come first
+    tile_bytes: int
+    lines: int  # in a tile
+    line_elements: int  # from one to the next
+    run_elements: int  # likewise, for the runs within a line of rows
     outer_at: int  # in words; a size and the strides for each axis, last first
     middle_at: int
     tables_at: int
 
 
 STRIDES = "row", "run", "segment"  # each has a word for every stream
+
+
+class Tiles(NamedTuple):
+    lines: int  # 0 if too few would fit, or be used
+    line_elements: int
+    nbytes: int  # of each
 
 
 class Geometry(NamedTuple):
@@ -70,9 +91,9 @@ def strategy(sizes: tuple[int, ...], reduced: Axes) -> Strategy:
     kept = math.prod(sizes) // count
     if not reduced or reduced[-1] == len(sizes) - 1:
         return Strategy(max(1, min(count // _SEGMENT_ELEMENTS, 512)) if kept < 32 else 1)
-    if kept >= 2 * _SHORTEST_TILE and kept * count <= _CACHED_ELEMENTS:  # narrower tiles spare the second launch
+    if kept >= 2 * _SHORTEST_BLOCK and kept * count <= _CACHED_ELEMENTS:  # narrower blocks spare the second launch
         return Strategy(1, False)
-    return Strategy(max(1, min(kept * count // _SEGMENT_ELEMENTS, count // 64, 32 * _TILE // kept, 512)), False)
+    return Strategy(max(1, min(kept * count // _SEGMENT_ELEMENTS, count // 64, 32 * _ADDED_BLOCK // kept, 512)), False)
 
 
 def _run_of(dimensions: Sequence[Dimension]) -> int:
@@ -87,6 +108,19 @@ def _offsets(run: Sequence[Dimension], stream: int, period: int) -> list[int]:
     for size, strides in run[1:]:
         inner = [offset + n * strides[stream] for offset in inner for n in range(size)]
     return [n // period * run[0].strides[stream] + inner[n % period] for n in range(TABLE_WORDS)]
+
+
+def _dense_along(axis: Dimension, streams: Sequence[int]) -> list[int]:
+    return [n for n in streams if axis.size >= SQUARE and 0 < abs(axis.strides[n]) <= _DENSE_BYTES]
+
+
+def _tiles(elements: int, itemsizes: Sequence[int], wanted: int, threads: int) -> Tiles:
+    """Lines of so many elements are padded to an odd multiple of 16, or they would evict each other."""
+    apart, each = (-(-(elements + SQUARE) // 16) | 1) * 16, max(itemsizes) * len(itemsizes)
+    most = max(_ALL_TILES_BYTES // threads, _THREAD_TILES_BYTES) // (apart * each)
+    usual = max(_USUAL_TILE_BYTES // (elements * each) // 16 * 16, 64 // max(itemsizes))
+    lines = min(most, usual, _MOST_LINES, wanted + SQUARE // 2) // SQUARE * SQUARE
+    return Tiles(lines, apart, lines * apart * max(itemsizes))
 
 
 def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int], threads: int) -> Geometry:
@@ -119,36 +153,48 @@ def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int], thr
             modes += NEIGHBOURS if stride == itemsize else STRIDED
         along_run.append(stride)
 
-    rows, row_strides = outer.pop() if outer and not adds_rows else Dimension(1, (0,) * count)
-    middle_size = math.prod(size for size, _ in middle)
-    is_transposed = any(abs(stride) > 64 >= abs(row) > 0 for stride, row in zip(along_run, row_strides))
-    shared_out = -(-length * loop.segments // (threads * _SHORTEST_TILE)) * _SHORTEST_TILE
-    block = (
-        min(_TILE, shared_out)
-        if adds_rows
-        else _BLOCK
-        if loop.reduced
-        else 2 * MAX_WIDTH
-        if is_transposed
-        else _TASK_ELEMENTS
-    )
-    blocks = -(-length // block)
+    far = [
+        n
+        for n, stream in enumerate(loop.graph.streams)
+        if stream.slot is not None and modes[n] == STRIDED and abs(along_run[n]) > _DENSE_BYTES and length >= SQUARE
+    ]
+    outer.sort(key=lambda axis: len(_dense_along(axis, far)))  # any of them can be the rows
+    tiled, tiling = _dense_along(outer[-1], far) if outer else [], ROW_TILED
+    rows, row_strides = outer.pop() if tiled or (outer and not adds_rows) else Dimension(1, (0,) * count)
+    if not tiled and len(middle) == 1:
+        tiled, tiling = _dense_along(middle[0], far), MIDDLE_TILED
+
+    middle_size, outer_size = (math.prod(size for size, _ in axes) for axes in (middle, outer))
     if adds_rows:
-        pieces, segments, chunks, rows_per_task = middle_size, loop.segments, blocks, 1
-        each = min(length, block) * pieces // segments
+        shared_out = -(-length * loop.segments // (threads * _SHORTEST_BLOCK)) * _SHORTEST_BLOCK
+        block = min(_TILE_COLUMNS if tiled else _ADDED_BLOCK, shared_out)
     else:
-        pieces = middle_size * blocks
-        segments = loop.segments if loop.reduced else pieces
-        each = middle_size * length // segments
-        rows_per_task = min(rows, max(1, _TASK_ELEMENTS // each))
-        chunks, each = -(-rows // rows_per_task), each * rows_per_task
+        block = _BLOCK if loop.reduced else _TILE_COLUMNS if tiled else _TASK_ELEMENTS
+    blocks = -(-length // block)
+    pieces, across = (middle_size, blocks) if adds_rows else (middle_size * blocks, 1)
+    segments = loop.segments if loop.reduced else pieces
+    # The most that a task takes of the middle and of the run. A segment may start and end within a run.
+    share = -(-pieces // segments)
+    runs = share if adds_rows else min(middle_size, share // blocks + 2)
+    columns = min(length, block if adds_rows else length if middle else share * block)
+    tiles, run_elements = Tiles(0, 0, 0), min(length, columns + SQUARE)
+    if tiled:
+        own_rows = rows // -(-threads // (outer_size * across * segments))
+        elements, wanted = runs * run_elements, max(SQUARE, own_rows)
+        if tiling == MIDDLE_TILED:
+            elements, wanted = run_elements, middle_size // segments
+        tiles = _tiles(elements, [itemsizes[n] for n in tiled], wanted, threads)
+        modes = "".join(tiling if tiles.lines and n in tiled else mode for n, mode in enumerate(modes))
+    each = min(length, block) * pieces // segments if adds_rows else middle_size * length // segments
+    rows_per_task = min(rows, tiles.lines if ROW_TILED in modes else max(1, _TASK_ELEMENTS // each))
+    chunks, each = -(-rows // rows_per_task) * across, each * rows_per_task
     assert segments <= pieces
     padded = pieces * -(-min(length, block) // MAX_WIDTH) * MAX_WIDTH
     saves = bool(loop.reduced) and not adds_rows and padded <= LONGEST_SAVED_ROW
 
     lists = [[word for size, strides in reversed(axes) for word in (size, *strides)] for axes in (outer, middle)]
     outer_at = len(Fields._fields) + len(STRIDES) * count
-    tasks = math.prod(size for size, _ in outer) * chunks * segments
+    tasks = outer_size * chunks * segments
     fields = Fields(
         tasks=tasks,
         grain=max(1, _TASK_ELEMENTS // each),
@@ -163,6 +209,11 @@ def geometry_of(loop: Loop, arrays: Sequence[Any], itemsizes: Sequence[int], thr
         rows_per_task=rows_per_task,
         chunks=chunks,
         scratch_elements=block if adds_rows else padded * saves,
+        scratch_at=threads * len(tiled) * tiles.nbytes,
+        tile_bytes=tiles.nbytes,
+        lines=tiles.lines,
+        line_elements=tiles.line_elements,
+        run_elements=run_elements,
         outer_at=outer_at,
         middle_at=outer_at + len(lists[0]),
         tables_at=outer_at + len(lists[0]) + len(lists[1]),

@@ -49,6 +49,7 @@ class HostLoops:
         tasks, claims, packed = walk.fields.tasks, -(-walk.fields.tasks // walk.fields.grain), walk.packed
         work = math.prod(loop.sizes) * sum(_FUNCTION_NODES if node.op in FUNCTIONS else 1 for node in graph.nodes)
         scratch_words, empty, run = walk.fields.scratch_elements * TEAM.size, self.empty, TEAM.run
+        tile_words = walk.fields.scratch_at // 8
 
         def launch(arrays: Sequence[Any]) -> None:
             nonlocal reference
@@ -56,7 +57,8 @@ class HostLoops:
             if code is None:
                 code = compiled(shape)
                 reference = weakref.ref(code)
-            scratch = empty((code.scratch_arrays, scratch_words), dtypes.int64) if code.scratch_arrays else None
+            needed = tile_words + code.scratch_arrays * scratch_words
+            scratch = empty((needed,), dtypes.int64) if needed else None
             addresses = [id(arrays[slot]) for slot in slots]
             pack_into(block, 0, tasks, id(scratch), *addresses, *[value(arrays) for value in values], packed)
             run(code, block, work, claims)

@@ -6,11 +6,12 @@ same block, and each claims tasks until none is left.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorwire_server.backends.cpu import geometry as g
 from tensorwire_server.backends.cpu.text import Function, Variable
+from tensorwire_server.backends.cpu.tiles import Range, Span, copy_tile, span
 from tensorwire_server.backends.cpu.totals import RowTotal, wide_dtype
 from tensorwire_server.backends.cpu.vectors import Vectors, stored_type
 from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, identity, is_float_sum, needed
@@ -45,6 +46,7 @@ class Printer:
         self._v = Vectors(self._f, shape.width)
         self._streams = range(len(shape.stored))
         self._positions = {node.data for node in shape.nodes if node.op == "position"}
+        self._tiled = [n for n in self._streams if self._modes[n] in (g.ROW_TILED, g.MIDDLE_TILED)]
         self._geometry = SCRATCH + 1 + len(shape.stored) + shape.arguments
         stores = list(enumerate(shape.stores, len(shape.stored) - len(shape.stores)))
         self._full = {stream: id for stream, (id, is_full) in stores if is_full and self._modes[stream] != g.FIXED}
@@ -90,7 +92,73 @@ class Printer:
     def _scratch(self, number: int) -> str:
         f, nbytes = self._f, self._f.integer("mul", self._field("scratch_elements"), 8)
         index = f.integer("add", f.integer("mul", self._thread, self.scratch_arrays), number)
-        return f.offset(self._data(SCRATCH), f.integer("mul", index, nbytes))
+        return f.offset(f.offset(self._data(SCRATCH), self._field("scratch_at")), f.integer("mul", index, nbytes))
+
+    def _pitch(self, stream: int) -> str:
+        return self._f.integer("mul", self._field("line_elements"), self._shape.stored[stream].itemsize)
+
+    def _tile(self, stream: int, line: str, element: str) -> str:
+        """Where line 0 would start, if the thread's tile starts at this element of this line."""
+        f = self._f
+        number = f.integer("add", f.integer("mul", self._thread, len(self._tiled)), self._tiled.index(stream))
+        start = f.offset(self._data(SCRATCH), f.integer("mul", number, self._field("tile_bytes")))
+        before = f.integer("add", f.integer("mul", line, self._field("line_elements")), element)
+        return f.offset(start, f.integer("mul", before, -self._shape.stored[stream].itemsize))
+
+    def _in_run(self, stream: int, pointer: str, middle: str) -> str:
+        """A line of rows holds one run after another."""
+        elements = self._f.integer("mul", middle, self._field("run_elements"))
+        return self._f.offset(pointer, self._f.integer("mul", elements, self._shape.stored[stream].itemsize))
+
+    def _columns(self, stream: int, columns: Range) -> Span:
+        return span(self._f, columns, self._field("run"), self._stride("run", stream))
+
+    def _tile_rows(self, stream: int, pointers: list[str], rows: Range, middles: Range, columns: Range) -> str:
+        """Copy the task's part of its rows. Gives where row 0 would be."""
+        f, own = self._f, self._columns(stream, columns)
+        lines = span(f, rows, self._field("rows"), self._stride("row", stream))
+        before = f.integer("add", f.integer("mul", middles[0], self._field("run_elements")), own.first)
+        tile = self._tile(stream, lines.first, before)
+        with f.loop(*middles) as middle:
+            sources = self._walked(pointers, [stream], "middle", middle) if self._shape.has_middle else pointers
+            target = self._in_run(stream, tile, middle)
+            copy_tile(f, self._shape.stored[stream], sources[stream], target, self._pitch(stream), lines, own)
+        return tile
+
+    def _runs(
+        self, pointers: list[str], streams: Sequence[int], columns: Range, limit: str
+    ) -> Callable[[str], list[str]]:
+        """Gives what moves the streams to an index into the middle. The indices must come in order, below `limit`.
+
+        It copies tiles as it goes. They have a multiple of `SQUARE` lines, so each such batch of results stays valid.
+        """
+        f, untiled = self._f, [n for n in streams if n not in self._tiled]
+        tiles = {n: f.variable("ptr", "null") for n in streams if self._modes[n] == g.MIDDLE_TILED}
+        copied, axis = f.variable("i64", 0), f.integer("add", self._field("middle_at"), self._geometry)
+
+        def copy_from(line: str) -> None:
+            f.set(copied, f.least(f.integer("add", line, self._field("lines")), limit))
+            for stream, variable in tiles.items():
+                stride = self._word(f.integer("add", axis, 1 + stream))
+                lines, own = span(f, (line, f.get(copied)), self._word(axis), stride), self._columns(stream, columns)
+                tile = self._tile(stream, lines.first, own.first)
+                copy_tile(f, self._shape.stored[stream], pointers[stream], tile, self._pitch(stream), lines, own)
+                f.set(variable, tile)
+
+        def moved_to(middle: str) -> list[str]:
+            moved = self._walked(pointers, untiled, "middle", middle)
+            if tiles:
+                for is_there in f.either(f.integer("icmp slt", middle, f.get(copied))):
+                    if not is_there:
+                        copy_from(middle)
+            for stream in streams:
+                if stream in tiles:
+                    moved[stream] = f.offset(f.get(tiles[stream]), f.integer("mul", middle, self._pitch(stream)))
+                elif stream in self._tiled:
+                    moved[stream] = self._in_run(stream, pointers[stream], middle)
+            return moved
+
+        return moved_to
 
     def _divmod(self, number: str, divisor: str) -> tuple[str, str]:
         return self._f.integer("udiv", number, divisor), self._f.integer("urem", number, divisor)
@@ -128,25 +196,42 @@ class Printer:
         outer, chunk = self._divmod(rest, self._field("chunks"))
         bases = ["null" if n in self._positions else self._data(SCRATCH + 1 + n) for n in self._streams]
         pointers = self._moved(self._walked(bases, self._streams, "outer", outer), self._small, "segment", segment)
-        pieces = [
+        lowest, highest = (
             f.integer("udiv", f.integer("mul", number, self._field("pieces")), self._field("segments"))
             for number in (segment, f.integer("add", segment, 1))
-        ]
-        values: dict[int, str] = {}
+        )
+        pieces, values = (lowest, highest), dict[int, str]()
         for id in self._live:  # those that are the same for every row
             node = self._nodes[id]
             if node.op not in ("load", "position", "reduce") and all(arg in values for arg in node.args):
                 self._compute([id], values, pointers)
+        block, blocks, run = self._field("block"), self._field("blocks"), self._field("run")
         if self._shape.adds_rows:
-            self._add_rows(pointers, values, chunk, pieces)
-            return
+            chunk, number = self._divmod(chunk, blocks)
+            begin = f.integer("mul", number, block)
+            middles, columns = pieces, (begin, f.least(f.integer("add", begin, block), run))
+        else:
+            start = self._divmod(pieces[0], blocks)
+            middles = start[0], f.integer("add", f.integer("udiv", f.integer("sub", pieces[1], 1), blocks), 1)
+            begin, end = (f.least(f.integer("mul", piece, block), run) for piece in pieces)
+            columns = ("0", run) if self._shape.has_middle else (begin, end)
         first = f.integer("mul", chunk, self._field("rows_per_task"))
-        last = f.least(f.integer("add", first, self._field("rows_per_task")), self._field("rows"))
-        start = self._divmod(pieces[0], self._field("blocks"))
-        with f.loop(first, last) as row:
-            self._row(self._moved(pointers, self._streams, "row", row), values, pieces, start)
+        rows = first, f.least(f.integer("add", first, self._field("rows_per_task")), self._field("rows"))
+        tiles = {
+            n: self._tile_rows(n, pointers, rows, middles, columns) for n in self._tiled if g.ROW_TILED in self._modes
+        }
+        with f.loop(*rows) as row:
+            moved = self._moved(pointers, self._streams, "row", row)
+            for stream, tile in tiles.items():
+                moved[stream] = f.offset(tile, f.integer("mul", row, self._pitch(stream)))
+            if self._shape.adds_rows:
+                self._add_rows(moved, values, middles, columns)
+            else:
+                self._row(moved, values, pieces, start, middles[1])
 
-    def _row(self, pointers: list[str], values: dict[int, str], pieces: list[str], start: tuple[str, str]) -> None:
+    def _row(
+        self, pointers: list[str], values: dict[int, str], pieces: Range, start: tuple[str, str], limit: str
+    ) -> None:
         f, v, nodes, depth = self._f, self._v, self._nodes, depths(self._nodes)
         reductions = [id for id in self._live if nodes[id].op == "reduce"]
         count = max([depth[id] for id in reductions] + [depth[id] + 1 for id in self._full.values()], default=0)
@@ -163,7 +248,7 @@ class Printer:
             self._compute([id for id in wanted if not self._varies[id]], values, pointers)
             earlier = [id for id in earlier if id in roots[number] or any(id in nodes[n].args for n in wanted)]
             totals, cursor = {id: RowTotal(v, nodes[id]) for id in ids}, f.variable("i64", 0)
-            for moved, begin, end in self._pieces(pointers, pieces, start):
+            for moved, begin, end in self._pieces(pointers, pieces, start, limit):
                 for index, sums in self._vectors(begin, end, totals):
                     inner, at = dict(values), f.get(cursor)
                     places = {
@@ -206,8 +291,7 @@ class Printer:
             ahead = 0 if is_store else self._stride("row", stream) if passes > 1 else _AHEAD_BYTES
             address = f.offset(f.offset(pointers[stream], f.integer("mul", index, itemsize)), ahead)
             for line in range(0, self._v.width * itemsize, 64):
-                hints = ("i32", str(int(is_store))), ("i32", "3"), ("i32", "1")  # into every level of the data cache
-                f.call("void", "llvm.prefetch.p0", ("ptr", f.offset(address, line)), *hints)
+                f.prefetch(f.offset(address, line), is_store)
 
     def _worth_saving(self, roots: Sequence[Sequence[int]]) -> dict[int, int]:
         """The costly nodes that a later pass needs again, and the pass that first computes each."""
@@ -225,21 +309,22 @@ class Printer:
         return saved
 
     def _pieces(
-        self, pointers: list[str], pieces: list[str], start: tuple[str, str]
+        self, pointers: list[str], pieces: Range, start: tuple[str, str], limit: str
     ) -> Iterator[tuple[list[str], str, str]]:
         """The loop over a row's pieces. Gives the pointers at the start of the run, and the piece's range in it."""
         f, size = self._f, self._field("block")
         middle, begin = f.variable("i64", start[0]), f.variable("i64", f.integer("mul", start[1], size))
-        with f.loop(pieces[0], pieces[1]):
-            moving = [stream for stream in self._streams if self._modes[stream] != g.FIXED]
-            moved = self._walked(pointers, moving, "middle", f.get(middle)) if self._shape.has_middle else pointers
+        moving = [stream for stream in self._streams if self._modes[stream] != g.FIXED]
+        moved_to = self._runs(pointers, moving, ("0", self._field("run")), limit)
+        with f.loop(*pieces):
+            moved = moved_to(f.get(middle)) if self._shape.has_middle else pointers
             end = f.least(f.integer("add", f.get(begin), size), self._field("run"))
             yield moved, f.get(begin), end
             wraps = f.integer("icmp eq", end, self._field("run"))
             f.set(begin, f.let(f"select i1 {wraps}, i64 0, i64 {end}"))
             f.set(middle, f.integer("add", f.get(middle), f.let(f"zext i1 {wraps} to i64")))
 
-    def _add_rows(self, pointers: list[str], values: dict[int, str], tile: str, rows: list[str]) -> None:
+    def _add_rows(self, pointers: list[str], values: dict[int, str], rows: Range, columns: Range) -> None:
         f, v, nodes = self._f, self._v, self._nodes
         ids = [id for id in self._live if nodes[id].op == "reduce"]
         roots = [*(nodes[id].args[0] for id in ids), *self._full.values()]
@@ -247,8 +332,7 @@ class Printer:
         tables = {stream: f.variable(f"[{g.TERMS_AT_A_TIME} x ptr]").address for stream in (*moving, *self._full)}
         self.scratch_arrays, wide = len(ids), {id: wide_dtype(nodes[id]) for id in ids}
         scratch = {id: self._scratch(number) for number, id in enumerate(ids)}
-        begin = f.integer("mul", tile, self._field("block"))
-        end = f.least(f.integer("add", begin, self._field("block")), self._field("run"))
+        begin, end = columns
 
         def total(id: int, index: str) -> str:
             return f.offset(scratch[id], f.integer("mul", f.integer("sub", index, begin), wide[id].itemsize))
@@ -259,10 +343,11 @@ class Printer:
         with f.loop(begin, end, v.width) as index:
             for id in ids:
                 v.store(total(id, index), wide[id], None, v.constant(identity(nodes[id]), wide[id]))
+        moved_to = self._runs(pointers, list(tables), columns, rows[1])
         with f.loop(rows[0], rows[1], g.TERMS_AT_A_TIME) as first:
             count = f.least(f.integer("sub", rows[1], first), g.TERMS_AT_A_TIME)
             with f.loop(0, count) as row:
-                moved = self._walked(pointers, list(tables), "middle", f.integer("add", first, row))
+                moved = moved_to(f.integer("add", first, row))
                 for stream in tables:
                     f.do(f"store ptr {moved[stream]}, ptr {entry(stream, row)}")
             with f.loop(begin, end, v.width) as index:
@@ -346,7 +431,7 @@ class Printer:
         f, v, mode, dtype, pointer = self._f, self._v, self._modes[stream], self._shape.stored[stream], pointers[stream]
         if mode in (g.FIXED, g.SAME):
             return v.splat(f.let(f"load {stored_type(dtype)}, ptr {pointer}, align 1"), stored_type(dtype))
-        if mode == g.NEIGHBOURS:
+        if mode == g.NEIGHBOURS or stream in self._tiled:
             return v.load(f.offset(pointer, f.integer("mul", index, dtype.itemsize)), dtype, count)
         if mode == g.STRIDED:
             stride = self._stride("run", stream)

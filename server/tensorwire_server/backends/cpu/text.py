@@ -51,6 +51,10 @@ class Function:
     def offset(self, pointer: str, nbytes: str | int) -> str:
         return self.let(f"getelementptr i8, ptr {pointer}, i64 {nbytes}")
 
+    def prefetch(self, pointer: str, to_write: bool = False) -> None:
+        """Into every level of the data cache. Any address will do."""
+        self.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", str(int(to_write))), ("i32", "3"), ("i32", "1"))
+
     def variable(self, kind: str, value: str | int | None = None) -> Variable:
         variable = Variable(f"%v{next(self._numbers)}", kind)
         self._slots.append(f"{variable.address} = alloca {kind}, align 16")
