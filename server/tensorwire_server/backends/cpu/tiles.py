@@ -29,26 +29,32 @@ def span(f: Function, wanted: Range, size: str, stride: str) -> Span:
 
 def copy_tile(f: Function, dtype: DType, source: str, target: str, pitch: str, lines: Span, columns: Span) -> None:
     """Both pointers are to line 0 and column 0, even if that is not in the tile. `pitch` is the target's stride."""
-    v, scalar = Vectors(f, SQUARE), stored_type(dtype)
-    with f.loop(columns.first, columns.end, SQUARE) as wanted_column:
-        column = f.least(wanted_column, f.integer("sub", columns.size, SQUARE))
-        sources = f.offset(source, f.integer("mul", column, columns.stride))
-        targets = f.offset(target, f.integer("mul", column, dtype.itemsize))
-        with f.loop(lines.first, lines.end, SQUARE) as wanted_line:
-            line = f.least(wanted_line, f.integer("sub", lines.size, SQUARE))
-            starts = _stepped(f, f.offset(sources, f.integer("mul", line, lines.stride)), columns.stride)
-            square = [f.variable(v.of(scalar)) for _ in starts]
-            for is_dense in f.either(f.integer("icmp eq", lines.stride, dtype.itemsize)):
-                for variable, start in zip(square, starts):
-                    if is_dense:
-                        f.set(variable, v.load(start, dtype, None))
-                    else:
-                        f.set(variable, v.gather(start, dtype, None, lambda lane: f.integer("mul", lane, lines.stride)))
-            for start in starts:
-                f.prefetch(f.offset(start, f.integer("mul", columns.stride, _AHEAD_COLUMNS)))
-            places = _stepped(f, f.offset(targets, f.integer("mul", line, pitch)), pitch)
-            for place, vector in zip(places, _transposed(v, [f.get(variable) for variable in square], scalar)):
-                v.store(place, dtype, None, vector)
+    for is_dense in f.either(f.integer("icmp eq", lines.stride, dtype.itemsize)):
+        with f.loop(columns.first, columns.end, SQUARE) as wanted:
+            column = f.least(wanted, f.integer("sub", columns.size, SQUARE))
+            sources = f.offset(source, f.integer("mul", column, columns.stride))
+            targets = f.offset(target, f.integer("mul", column, dtype.itemsize))
+            (_by_squares if is_dense else _by_lines)(f, dtype, sources, targets, pitch, lines, columns.stride)
+
+
+def _by_squares(f: Function, dtype: DType, source: str, target: str, pitch: str, lines: Span, stride: str) -> None:
+    v = Vectors(f, SQUARE)
+    with f.loop(lines.first, lines.end, SQUARE) as wanted:
+        line = f.least(wanted, f.integer("sub", lines.size, SQUARE))
+        starts = _stepped(f, f.offset(source, f.integer("mul", line, dtype.itemsize)), stride)
+        square = _transposed(v, [v.load(start, dtype, None) for start in starts], stored_type(dtype))
+        for start in starts:
+            f.prefetch(f.offset(start, f.integer("mul", stride, _AHEAD_COLUMNS)))
+        for place, vector in zip(_stepped(f, f.offset(target, f.integer("mul", line, pitch)), pitch), square):
+            v.store(place, dtype, None, vector)
+
+
+def _by_lines(f: Function, dtype: DType, source: str, target: str, pitch: str, lines: Span, stride: str) -> None:
+    v = Vectors(f, SQUARE)
+    with f.loop(lines.first, lines.end) as line:
+        start = f.offset(source, f.integer("mul", line, lines.stride))
+        vector = v.gather(start, dtype, None, lambda lane: f.integer("mul", lane, stride))
+        v.store(f.offset(target, f.integer("mul", line, pitch)), dtype, None, vector)
 
 
 def _stepped(f: Function, pointer: str, stride: str) -> list[str]:
