@@ -1,14 +1,19 @@
 """Loops with reductions, over seeded shapes, axes and strides: right values, and the same bits fused or not."""
 
+import itertools
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 from kernels.groups import DEVICE, HOST, assert_close, looped, one_by_one
+from tensorwire_server.backends.cpu import geometry
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.loops import HostLoops
 from tensorwire_server.backends.cpu.threads import TEAM
+from tensorwire_server.backends.loops.assembly import Loop, Store
+from tensorwire_server.backends.loops.graph import Graph, Stream
 from tensorwire_shared import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -115,6 +120,49 @@ def test_a_group_that_reduces_a_transposed_operand_stores_no_intermediates():
     assert bits(found) == bits(one_by_one([x], steps, HOST)[1::3])
 
 
+def transposed(x, order, step=1):
+    """The same elements, with the axes in this order in memory, and this step along the last of them."""
+    room = np.zeros([x.shape[axis] * (abs(step) if axis == order[-1] else 1) for axis in order], x.dtype)
+    view = room[..., ::step].transpose(np.argsort(order))
+    view[...] = x
+    return view
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "axes", "mode", "dtype", "step"),
+    [
+        ((259, 515), (1, 0), (), "R", "uint8", 1),
+        ((9, 3, 258), (2, 1, 0), (), "R", "float64", -1),
+        ((70, 1027), (1, 0), (1,), "R", "float32", 1),
+        ((9, 140_003), (1, 0), (1,), "R", "float16", 2),
+        ((131, 11, 1030), (0, 2, 1), (0, 2), "R", "float32", 1),
+        ((13, 21, 259), (0, 2, 1), (0,), "R", "float32", 1),
+        ((12_001, 9, 20), (0, 2, 1), (0,), "R", "float64", 1),
+        ((203, 1030), (1, 0), (0, 1), "M", "float32", -2),
+        ((9001, 260), (1, 0), (0,), "M", "float32", 1),
+    ],
+    ids=str,
+)
+def test_a_transposed_operand_is_read_from_tiles_with_the_same_bits(shape, order, axes, mode, dtype, step, monkeypatch):
+    monkeypatch.setattr(TEAM, "size", min(2, TEAM.size))  # more would leave each less room
+    x, y = np.random.default_rng(10).uniform(0, 3, (2, *shape)).astype(dtype)
+    steps = [("subtract", (0, 1)), *[("var", (2,), {"axis": axes, "keepdims": True}), ("add", (0, 3))] * bool(axes)]
+    expected, modes, original = bits(looped(HOST, [x, y], steps)), [], geometry.geometry_of
+    monkeypatch.setattr(geometry, "geometry_of", lambda *args: modes.append((walk := original(*args)).modes) or walk)
+    assert bits(looped(HOST, [transposed(x, order, step), transposed(y, order)], steps)) == expected
+    assert modes[0].startswith(2 * mode)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+@pytest.mark.parametrize("length", [1000, 200_000, 3_000_000])
+def test_tiles_are_bounded(threads, length):
+    x = np.lib.stride_tricks.as_strided(np.zeros(1, "float32"), (512, length), (4, 2048))
+    graph = Graph()
+    total = graph.load(Stream(0, (0, 1), x.dtype)).apply("reduce", data="sum")
+    loop = Loop(x.shape, (1,), graph, (Store(total.id, Stream(1, (0,), x.dtype)),))
+    assert geometry.geometry_of(loop, [x, None], [4, 4], threads).fields.scratch_at <= max(16, threads) << 20
+
+
 def test_the_first_extreme_wins_across_segments(target):
     x = np.zeros((700, 300), "float32")
     x[[400, 650], [7, 2]] = 1
@@ -157,6 +205,44 @@ def test_a_long_sum_keeps_its_digits(shape):
     x = np.full(shape, 0.1, "float32")
     (found,) = looped(HOST, [x], [("sum", (0,), {"axis": (0,)})])
     np.testing.assert_allclose(found, float(x.flat[0]) * shape[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [100, 1000, 4096, 30_000, 200_000])
+def test_sums_of_equal_terms_are_as_accurate_as_pairwise_ones(target, dtype, count):
+    values = np.random.default_rng(8).uniform(1, 2000, 40).astype(dtype)
+    x = np.repeat(values[:, None], count, 1)
+
+    def worst(sums):
+        errors = [abs(Fraction(float(one)) - Fraction(float(value)) * count) for one, value in zip(sums, values)]
+        return max(np.array(errors, float) / np.spacing(sums))
+
+    assert worst(looped(target, [x], [("sum", (0,), {"axis": (1,)})])[0]) <= min(2.5, worst(x.sum(1)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_values_pass_through_long_sums_and_variances(target, dtype):
+    x, largest = np.ones((6, 3000), dtype), np.finfo(dtype).max
+    x[0, 5], x[1, 5], x[2, [5, 2900]], x[4, 7] = np.inf, np.nan, [np.inf, -np.inf], largest / 2
+    x[3, ::2] = -largest / 100
+    steps = [(name, (0,), {"axis": (1,)}) for name in ("sum", "var")]
+    for found, expected in zip(looped(target, [x], steps), one_by_one([x], steps), strict=True):
+        assert_close(found, expected, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("shape", "axes"), SHAPES, ids=IDS)
+def test_an_offset_changes_no_variance_and_no_norm(target, shape, axes, dtype):
+    """The elements are equal, or else a few of the dtype's steps apart."""
+    steps = [("var", (0,), {"axis": axes, "keepdims": True}), ("normalize", (0, 1, 2), {"axis": axes})]
+    for offset, reach in itertools.product(np.array([0.1, 1000.1, 1e8 + 8], dtype), [0, 3]):
+        small = np.random.default_rng(9).integers(-reach, reach + 1, shape) * float(np.spacing(offset))
+        inputs, mean = [(offset + small).astype(dtype), 1, 0], small.mean(axes, keepdims=True)
+        variance = small.var(axes, keepdims=True)
+        unit = (small - mean) / np.sqrt(variance + 1e-5)
+        for found in looped(target, inputs, steps), one_by_one(inputs, steps):
+            for one, other in zip(found, [variance, unit, (offset + mean).astype(dtype), variance], strict=True):
+                np.testing.assert_allclose(one, other, rtol=1e-3, atol=1e-5 * abs(other).max())
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((1 << 21,), (0,)), ((1 << 15, 64), (0,)), ((64, 1 << 15), (1,))])
