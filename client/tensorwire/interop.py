@@ -1,16 +1,20 @@
 """The protocols by which other libraries meet a tensor."""
 
+import dis
 import enum
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from tensorwire.connection.sites import warn
 from tensorwire.core.current import current_session
 from tensorwire.functions.creation import asarray
+from tensorwire.tensor import dlpack
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.scope import grad_enabled
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.elementwise import UFUNCS
 
@@ -31,6 +35,30 @@ def namespace(api_version: str | None) -> ModuleType:
     return sys.modules["tensorwire"]
 
 
+def implicit_download(x: Tensor) -> Any:
+    """The value, for a library that asked for it without the user's saying so."""
+    array = x.numpy()
+    _warn_of_cut(x)
+    return array
+
+
+def note_number_read(x: Tensor, caller: FrameType | None) -> None:
+    """`float(x)` is a plain read if the user wrote it. It is implicit inside NumPy or SciPy, or in `array[i] = x`."""
+    if caller is None or x._edge is None:
+        return
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    if package in ("numpy", "scipy") or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
+        _warn_of_cut(x)
+
+
+def _warn_of_cut(x: Tensor) -> None:
+    if grad_enabled.get() and not x.stop_gradient:
+        warn(
+            "a tensor that needs a gradient was downloaded implicitly, so no gradient flows through what is computed "
+            "from it here; use Tensorwire's functions, or pass x.detach() or x.numpy() if that is meant"
+        )
+
+
 def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`np.exp(x)` and `array + x` run on the server. Any other use of a ufunc gets the tensors downloaded."""
     if method == "__call__" and not options and ufunc in _OP_OF_UFUNC:
@@ -40,7 +68,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
         return NotImplemented  # it would write to the download
 
     def on_host(x: Any) -> Any:
-        return x.numpy() if isinstance(x, Tensor) else x
+        return implicit_download(x) if isinstance(x, Tensor) else x
 
     return getattr(ufunc, method)(*map(on_host, inputs), **{key: on_host(value) for key, value in options.items()})
 
@@ -48,7 +76,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
 def to_dlpack(x: Tensor, *, copy: bool | None, **options: Any) -> Any:
     if copy is False:
         raise BufferError("a tensor is on the server, so exporting it is always a copy")
-    return x.numpy().__dlpack__(copy=copy, **options)
+    return dlpack.capsule_of(implicit_download(x), copy=copy, **options)
 
 
 def unpickle(array: Any, place: str, layout: str, stop_gradient: bool) -> Tensor:

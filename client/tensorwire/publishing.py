@@ -25,7 +25,7 @@ def publish(name: str, value: Any) -> None:
     check_name(name, "a published name")
     if scope.get().region is not None:
         raise ProgramError("publish cannot be part of a program; call it outside")
-    leaves, plain = tree.to_plain(value, lambda leaf: hasattr(leaf, "__array__"))
+    leaves, plain = tree.to_plain(value)
     try:
         packed = wire.pack(plain)
     except (OverflowError, UnicodeError) as error:

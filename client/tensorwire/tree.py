@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from tensorwire.structured import SelectedRows, TensorArray
+from tensorwire.tensor import ties
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, LimitError, brief
 from tensorwire_shared.limits import MAX_TREE_DEPTH
@@ -100,11 +101,14 @@ def aligned(tree: Any, structure: Structure, what: str) -> list[Any]:
 _KINDS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, dict, TensorArray, SelectedRows)}
 
 
-def to_plain(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Any]:
-    """A tree's tensors, and the rest as lists of plain values for JSON or msgpack. A number there counts a tensor."""
+def to_plain(tree: Any) -> tuple[list[Any], Any]:
+    """A tree's tensors and host arrays, and the rest as lists of plain values for JSON or msgpack.
+
+    A number there counts a tensor. A tied one is listed once, and its number repeats.
+    """
     leaves, structure = flatten(tree)
-    tensors: list[Any] = []
-    return tensors, _encode(structure, iter(leaves), is_tensor, tensors)
+    tensors, positions = ties.distinct([leaf for leaf in leaves if ties.is_array(leaf)])
+    return tensors, _encode(structure, iter(leaves), iter(positions))
 
 
 def _plain(value: Any) -> Any:
@@ -114,16 +118,13 @@ def _plain(value: Any) -> Any:
 
 
 # Not a closure: one that calls itself is a cycle, which would keep its tensors on the server until a collection.
-def _encode(node: Structure, leaves: Iterator[Any], is_tensor: Callable[[Any], bool], tensors: list[Any]) -> Any:
+def _encode(node: Structure, leaves: Iterator[Any], positions: Iterator[int]) -> Any:
     if node is not None:
         name = next(name for name, kind in _KINDS.items() if issubclass(node[0], kind))
         extra = list(map(_plain, node[1])) if name == "dict" else node[1]
-        return [name, extra, [_encode(child, leaves, is_tensor, tensors) for child in node[2]]]
+        return [name, extra, [_encode(child, leaves, positions) for child in node[2]]]
     leaf = next(leaves)
-    if not is_tensor(leaf):
-        return ["value", _plain(leaf)]
-    tensors.append(leaf)
-    return len(tensors) - 1
+    return next(positions) if ties.is_array(leaf) else ["value", _plain(leaf)]
 
 
 def from_plain(plain: Any, tensors: list[Any]) -> Any:

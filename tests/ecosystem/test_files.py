@@ -194,6 +194,7 @@ def test_a_file_cut_anywhere_is_refused(suffix, session, tmp_path):
     assert session.stats().tensors == 0
 
 
+@pytest.mark.filterwarnings("ignore:.* was edited")
 @pytest.mark.parametrize("suffix", [".npy", *ARCHIVES])
 def test_a_damaged_byte_gives_no_other_kind_of_error(suffix, tmp_path):
     path = tmp_path / f"x{suffix}"
@@ -232,10 +233,10 @@ def test_a_refusal_names_the_member_at_fault(tmp_path):
     np.savez(tmp_path / "x.npz", x=np.ones(2), labels=np.array(["cat", "dog"]))
     with pytest.raises(TypeError, match=r"labels\.npy.*not supported"):
         tw.load(tmp_path / "x.npz")
-    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
-        archive.writestr("model/data.pkl", "anything")
-    with pytest.raises(ValueError, match=r"data\.pkl.*not a \.npy file"):
-        tw.load(tmp_path / "model.pt")
+    with zipfile.ZipFile(tmp_path / "x.zip", "w") as archive:
+        archive.writestr("notes.txt", "anything")
+    with pytest.raises(ValueError, match=r"notes\.txt.*not a \.npy file"):
+        tw.load(tmp_path / "x.zip")
 
 
 def test_an_open_file_is_refused():

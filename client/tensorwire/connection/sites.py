@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 import warnings
 from types import CodeType
 from typing import TypeAlias
@@ -38,9 +39,14 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_library_folders())
 
 
+def _is_users(filename: str) -> bool:
+    """The script that launches an installed program is not."""
+    return not is_library(filename) and os.path.dirname(filename) != sysconfig.get_path("scripts")
+
+
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
-    """Warn at the innermost line that is not Tensorwire's own."""
-    frame, level = sys._getframe(), 1
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    """Warn at the user's innermost line or, if the whole program is installed, the innermost outside Tensorwire."""
+    filenames = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    outside = [level for level, name in enumerate(filenames, 1) if not name.startswith(_PACKAGE)]
+    users = [level for level in outside if _is_users(filenames[level - 1])]
+    warnings.warn(message, category, stacklevel=min(users or outside, default=1))

@@ -1,7 +1,6 @@
 """Tensors in files on the client's disk: .npy, .npz and .safetensors. Only a piece is in memory at a time."""
 
 import contextlib
-import json
 import os
 import tokenize
 import zipfile
@@ -9,28 +8,23 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tensorwire import tree
 from tensorwire.core import progress
-from tensorwire.files import numpy_formats, safetensors
+from tensorwire.files import nesting, numpy_formats, pickles, safetensors, shards
 from tensorwire.files.atomic import replacing
-from tensorwire.files.streams import Stored, send
+from tensorwire.files.streams import Archive, send
 from tensorwire.functions.creation import asarray
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.conversion import host_array
 from tensorwire.tensor.scope import entering, no_grad
+from tensorwire.tensor.ties import is_array
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, TensorwireError
-from tensorwire_shared.places import Layout
 
 __all__ = ["load", "save"]
 
-STRUCTURE_VERSION = 1
 _WRITERS = {".npy": numpy_formats.write_npy, ".npz": numpy_formats.write_npz, ".safetensors": safetensors.write}
 # What the readers raise for a damaged file. NumPy parses a header as Python, and zipfile refuses an unknown version,
 # method or encryption with a RuntimeError.
 _DAMAGE = (
-    *(ValueError, KeyError, TypeError, AttributeError, EOFError, SyntaxError, RuntimeError),
+    *(ValueError, LookupError, TypeError, AttributeError, EOFError, SyntaxError, RuntimeError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
@@ -47,70 +41,65 @@ def save(path: Any, value: Any) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise InvalidArgumentError(f"cannot tell the format of {path}; end its name in {', '.join(_WRITERS)}")
-    leaves, plain = tree.to_plain(value, _is_array)
-    if suffix == ".npy" and plain != 0:
+    contents = nesting.taken_apart(value)
+    if suffix == ".npy" and not is_array(value):
         raise InvalidArgumentError("a .npy file holds one tensor; save containers as .npz or .safetensors")
-    leaves = [x.detach() if isinstance(x, Tensor) else host_array(x) for x in leaves]
-    named = dict(zip(_names(value), leaves))
-    layouts = {name: x.layout.value for name, x in named.items() if getattr(x, "layout", None) is Layout.NHWC}
-    is_flat = isinstance(value, dict) and list(value) == list(named) and suffix == ".npz" and not layouts
-    described = {"version": STRUCTURE_VERSION, "tree": plain, "names": list(named), "layouts": layouts}
+    written = contents.distinct if suffix == ".safetensors" else contents.arrays
     with (
         entering(None),
         no_grad(),
-        progress.bar(Path(path).name, sum(x.nbytes for x in leaves)),
+        progress.bar(Path(path).name, sum(x.nbytes for x in written.values())),
         replacing(path) as file,
     ):
-        _WRITERS[suffix](file, named, None if is_flat else json.dumps(described))
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | np.ndarray | np.generic)
-
-
-def _names(value: Any) -> list[str]:
-    """A name for each tensor that other programs can read: its keys, joined by dots."""
-    leaves, structure = tree.flatten(value)
-    names: dict[str, None] = {}
-    for leaf, keys in zip(leaves, tree.paths(structure)):
-        if _is_array(leaf):
-            name = ".".join(map(str, keys)).replace("\0", "_") or "tensor"
-            while name in names or name in (safetensors.METADATA, numpy_formats.STRUCTURE):
-                name += "_"
-            names[name] = None
-    return list(names)
+        _WRITERS[suffix](file, contents)
 
 
 def load(path: str | os.PathLike[str], *, device: object = None) -> Any:
-    """Upload a file's tensors to a place. Gives what `save` was given, or for another program's archive, a dict."""
+    """Upload a file's tensors to a place. Gives what `save` was given, or for another program's archive, a dict.
+
+    A checkpoint in shards is loaded by its index file or its folder.
+    """
     file = Path(path).expanduser()
-    with open(file, "rb") as stream:
-        start = stream.read(9)
-    closing = contextlib.ExitStack()
     try:
-        if start.startswith(numpy_formats.MAGIC):
-            stored, structure = {"": numpy_formats.read_npy(file)}, None
-        elif start.startswith((b"PK\3\4", b"PK\5\6")):
-            stored, structure = numpy_formats.read_npz(closing.enter_context(zipfile.ZipFile(file)))
-        elif start[8:] == b"{":
-            stored, structure = safetensors.read(file)
-        else:
-            raise ValueError("it is not a .npy, .npz or .safetensors file")
-        described = None if structure is None else json.loads(structure)
-        if described is not None and described["version"] > STRUCTURE_VERSION:
-            raise ValueError(f"its format version {described['version']} needs a newer Tensorwire")
-        tensors = _upload(file.name, stored, device)
-        if described is None:
-            return tensors[""] if start.startswith(numpy_formats.MAGIC) else tensors
-        listed = [asarray(tensors[name], layout=described["layouts"].get(name)) for name in described["names"]]
-        return tree.from_plain(described["tree"], listed)
+        return _load(shards.checkpoint_in(file) if file.is_dir() else file, device)
     except _DAMAGE as error:
         kind = type(error) if isinstance(error, TensorwireError) else InvalidArgumentError
         raise kind(f"cannot load {path}: {error}") from None
-    finally:
-        closing.close()
 
 
-def _upload(label: str, stored: dict[str, Stored], device: object) -> dict[str, Tensor]:
+def _load(file: Path, device: object) -> Any:
+    pickles.refuse(file)
+    with open(file, "rb") as stream:
+        start = stream.read(9)
+    if start.startswith(numpy_formats.MAGIC):
+        return _upload(file.name, Archive({"": numpy_formats.read_npy(file)}, {}, []), [], device)[""]
+    with contextlib.ExitStack() as closing:
+        sharded = False
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
+            archive = numpy_formats.read_npz(closing.enter_context(zipfile.ZipFile(file)))
+        elif safetensors.starts(start):
+            archive = safetensors.read(file)
+        elif file.suffix.lower() == ".json":
+            archive, sharded = shards.read(file), True
+        else:
+            raise ValueError("it is not a .npy, .npz or .safetensors file, or the index of a checkpoint")
+        nestings = [nesting.parse(description) for description in archive.descriptions]
+        named = _upload(file.name, archive, nestings, device)
+    if nestings and not sharded:
+        return nesting.put_together(nestings[0], named, str(file))
+    for described in nestings:
+        named = nesting.with_plain_values(described, named)
+    return named
+
+
+def _upload(label: str, archive: Archive, nestings: list[nesting.Nesting], device: object) -> dict[str, Tensor]:
+    """A tensor for each name and alias."""
+    aliases, layouts = dict(archive.aliases), {}
+    for described in nestings:
+        aliases |= described.aliases
+        layouts |= described.layouts
+    aliases = nesting.still_tied(aliases, archive.stored)
+    stored = {name: entry for name, entry in archive.stored.items() if name not in aliases}
     with entering(None), progress.bar(label, sum(entry.nbytes for entry in stored.values())):
-        return {name: send(entry, device) for name, entry in stored.items()}
+        tensors = {name: asarray(send(entry, device), layout=layouts.get(name)) for name, entry in stored.items()}
+    return tensors | {alias: tensors[name] for alias, name in aliases.items()}

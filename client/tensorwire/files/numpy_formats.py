@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tensorwire.files.streams import Stored, contents
+from tensorwire.files.streams import Archive, Contents, Stored, pieces_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, brief
 
@@ -24,24 +24,26 @@ def _write_header(file: IO[bytes], x: Any) -> None:
     np.lib.format.write_array_header_1_0(file, fields)
 
 
-def write_npy(file: IO[bytes], named: dict[str, Any], structure: str | None) -> None:
-    (x,) = named.values()
+def write_npy(file: IO[bytes], contents: Contents) -> None:
+    (x,) = contents.arrays.values()
     _write_header(file, x)
-    file.writelines(piece for _, piece in contents([x]))
+    file.writelines(piece for _, piece in pieces_of([x]))
 
 
-def write_npz(file: IO[bytes], named: dict[str, Any], structure: str | None) -> None:
-    if structure is not None:
-        named = {**named, STRUCTURE: np.frombuffer(structure.encode(), np.uint8)}
+def write_npz(file: IO[bytes], contents: Contents) -> None:
+    """A tied tensor is written under each of its names, since `numpy.load` knows no aliases."""
+    named = dict(contents.arrays)
+    if not contents.is_flat:
+        named[STRUCTURE] = np.frombuffer(contents.description.encode(), np.uint8)
     with zipfile.ZipFile(file, "w") as archive:
-        groups = itertools.groupby(contents(named.values()), key=lambda pair: pair[0])
+        groups = itertools.groupby(pieces_of(named.values()), key=lambda pair: pair[0])
         for (name, x), (_, pieces) in zip(named.items(), groups):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 _write_header(member, x)
                 member.writelines(piece for _, piece in pieces)
 
 
-def _stored(name: str, opener: Callable[[], IO[bytes]], size: int) -> Stored:
+def _stored(name: str, opener: Callable[[], IO[bytes]], size: int, checksum: int | None = None) -> Stored:
     with opener() as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise ValueError(f"it is a zip archive, but {brief(name)} in it is not a .npy file")
@@ -49,7 +51,7 @@ def _stored(name: str, opener: Callable[[], IO[bytes]], size: int) -> Stored:
         first = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
-        stored = Stored(shape, dtype, opener, file.tell(), fortran)
+        stored = Stored(shape, dtype, opener, file.tell(), fortran, checksum)
     try:
         dtypes.as_dtype(dtype)
     except InvalidTypeError as error:
@@ -63,17 +65,17 @@ def read_npy(path: Path) -> Stored:
     return _stored(path.name, lambda: open(path, "rb"), path.stat().st_size)
 
 
-def read_npz(archive: zipfile.ZipFile) -> tuple[dict[str, Stored], str | None]:
+def read_npz(archive: zipfile.ZipFile) -> Archive:
     if any(member.header_offset < 0 for member in archive.infolist()):
         raise ValueError("the archive's directory is damaged")
     stored = {
         member.filename.removesuffix(".npy"): _stored(
-            member.filename, functools.partial(archive.open, member), member.file_size
+            member.filename, functools.partial(archive.open, member), member.file_size, member.CRC
         )
         for member in archive.infolist()
         if not member.is_dir()
     }
     if (structure := stored.pop(STRUCTURE, None)) is None:
-        return stored, None
+        return Archive(stored, {}, [])
     with structure.open() as file:
-        return stored, file.read()[structure.offset :].decode()
+        return Archive(stored, {}, [file.read()[structure.offset :].decode()])

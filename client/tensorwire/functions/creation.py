@@ -14,9 +14,11 @@ from tensorwire.functions.arguments import (
     optional_integer,
     tensor,
 )
+from tensorwire.tensor import dlpack
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.foreign import is_torch
 from tensorwire.tensor.ops import create, destination, local, moved, strong
 from tensorwire.tensor.rules import gradient, no_gradient
 from tensorwire.tensor.scope import grad_enabled
@@ -43,6 +45,7 @@ def asarray(
 ) -> Tensor:
     """A tensor of `obj`: a tensor, an array of any strides and byte order, a number, or nested lists of those.
 
+    PyTorch's tensors and pandas' frames and series count as arrays. 8-bit floats become bfloat16.
     Host data is copied, so changing it afterwards changes nothing on the server. `layout` only tags the axes.
     """
     if not isinstance(obj, Tensor):
@@ -67,8 +70,9 @@ def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -
         return asarray(x, device=device, copy=copy)
     if copy is False:
         raise BufferError("from_dlpack: data from the client is always copied to the server")
-    on_host = x.__dlpack_device__()[0] == 1
-    return to_tensor(np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu"), device=device)
+    if isinstance(x, np.ndarray) or is_torch(x):  # which would refuse to export bfloat16, or a parameter
+        return to_tensor(x, device=device)
+    return to_tensor(dlpack.array_of(x), device=device)
 
 
 def zeros(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:

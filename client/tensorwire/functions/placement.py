@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from tensorwire import tree
 from tensorwire.functions.arguments import tensor
 from tensorwire.structured import SelectedRows, TensorArray
-from tensorwire.tensor import writes
+from tensorwire.tensor import ties, writes
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.copies import copies_on, downloaded
@@ -40,7 +40,8 @@ def to_numpy(x: Any) -> Any:
 def assign(x: Any, output: Any = None) -> Any:
     """An independent copy of a tensor or structured value. `output`, if given, becomes it, shape and dtype included."""
     if isinstance(x, TensorArray | SelectedRows):
-        copy = tree.map_leaves(assign, x)
+        parts, structure = tree.flatten(x)
+        copy = tree.unflatten(structure, ties.map_once(assign, parts))
         if output is None:
             return copy
         if type(output) is type(x):

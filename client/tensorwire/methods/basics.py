@@ -1,5 +1,6 @@
 """Reading, copying and indexing a tensor, and the protocols of Python and of other libraries."""
 
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -89,10 +90,14 @@ class Basics:
         return int(self._number())
 
     def __float__(self: Tensor) -> float:
-        return float(self._number())
+        number = float(self._number())
+        interop.note_number_read(self, sys._getframe().f_back)
+        return number
 
     def __complex__(self: Tensor) -> complex:
-        return complex(self._number())
+        number = complex(self._number())
+        interop.note_number_read(self, sys._getframe().f_back)
+        return number
 
     def __index__(self: Tensor) -> int:
         if self.ndim or self._value.spec.kind not in "iu":
@@ -110,7 +115,7 @@ class Basics:
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise InvalidArgumentError("a tensor is on the server, so an array of it is always a copy")
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(interop.implicit_download(self), dtype)
 
     def __array_ufunc__(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return interop.array_ufunc(ufunc, method, inputs, options)

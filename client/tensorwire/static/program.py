@@ -21,6 +21,7 @@ from tensorwire.static.region import Region, current_region
 from tensorwire.static.runner import Runner
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.foreign import castable
 from tensorwire.tensor.scope import Scope, entering, scope
 from tensorwire.tensor.views import root_of
 from tensorwire_shared import dtypes
@@ -130,7 +131,9 @@ class Program:
         """Read a saved program. Its weights go to the executor's place when it first runs."""
         saved, program = decode(Path(path).expanduser().read_bytes(), str(path)), cls()
         region, block = program.region, saved.block
-        region.params, region.ops, region.constants = dict(block.params), list(block.ops), saved.weights
+        region.params, region.ops = dict(block.params), list(block.ops)
+        for var, array in saved.weights.items():
+            region.constants[var] = castable(array, array.dtype).astype(array.dtype, copy=False)
         region.variables = 1 + max([-1, *block.params, *(var for op in block.ops for var in op.outputs)])
         region.key = tuple(Tensor(Value(var, block.params[var], region)) for var in saved.key)
         region.draws = saved.draws

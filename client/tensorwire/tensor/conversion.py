@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire.core import transfer
+from tensorwire.tensor import dlpack, foreign
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.ops import create, destination, issue, moved
 from tensorwire.tensor.scope import scope
@@ -32,6 +33,7 @@ def to_tensor(
     spec = spec_of(
         array.shape, dtypes.as_dtype(array.dtype) if dtype is None else dtype, place, Layout(layout or "NCHW")
     )
+    array = foreign.castable(array, spec.dtype)
     if (region := scope.get().region) is not None:
         return region.constant(array, spec)
     assert session is not None
@@ -50,11 +52,9 @@ def _stacked(items: list[Tensor], dtype: dtypes.DType | None, device: object, la
 
 
 def host_array(obj: Any, dtype: dtypes.DType | None = None) -> Any:
-    """`obj` as a NumPy array of a supported dtype. One that is an array already is neither copied nor cast."""
-    if hasattr(obj, "_mask") and np.ma.is_masked(obj):
-        raise InvalidTypeError("a masked array's mask would be lost; pass array.filled(value)")
+    """`obj` as a NumPy array of a supported dtype. One that is such an array already is neither copied nor cast."""
     try:
-        array = np.asarray(obj, dtype if isinstance(obj, list | tuple | range | int | float) else None)
+        array = foreign.widened(obj if type(obj) is np.ndarray else _as_array(obj, dtype))
     except TensorwireError:
         raise
     except OverflowError as error:
@@ -64,6 +64,25 @@ def host_array(obj: Any, dtype: dtypes.DType | None = None) -> Any:
         raise kind(f"cannot make a tensor of {brief(obj)}: {error}") from None
     dtypes.as_dtype(array.dtype)
     return array
+
+
+def _as_array(obj: Any, dtype: dtypes.DType | None) -> Any:
+    if isinstance(obj, list | tuple | range | int | float):
+        try:
+            return np.asarray(obj, dtype)
+        except TensorwireError:
+            raise
+        except (TypeError, RuntimeError):  # PyTorch gives NumPy neither a parameter nor bfloat16
+            return np.asarray(foreign.without_torch(obj), dtype)
+    if foreign.is_torch(obj):
+        return foreign.from_torch(obj)
+    if foreign.is_pandas(obj):
+        return foreign.from_pandas(obj, dtype)
+    if hasattr(obj, "_mask") and np.ma.is_masked(obj):
+        raise InvalidTypeError("a masked array's mask would be lost; pass array.filled(value)")
+    if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
+        return dlpack.array_of(obj)
+    return np.asarray(obj)
 
 
 def _tensor_inside(obj: Any) -> Tensor | None:

@@ -1,0 +1,111 @@
+"""Other libraries' data as NumPy arrays. Neither PyTorch nor pandas is imported: whoever has such data has done so."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorwire_shared import dtypes
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
+
+FLOAT8: dict[str, dtypes.DType] = {
+    name: np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith("float8_")
+}
+_FLOAT8_DTYPES = frozenset(FLOAT8.values())
+
+
+def tensor_dtype(dtype: np.dtype[Any]) -> dtypes.DType:
+    """The dtype of a tensor of such elements. bfloat16 holds every 8-bit float exactly."""
+    return dtypes.bfloat16 if dtype in _FLOAT8_DTYPES else dtypes.as_dtype(dtype)
+
+
+def widened(array: Any) -> Any:
+    """The array itself, unless it is of 8-bit floats."""
+    if array.dtype in _FLOAT8_DTYPES:
+        return array.astype(np.float32).astype(dtypes.bfloat16)  # ml_dtypes lacks some of the direct casts
+    return array
+
+
+def castable(array: Any, dtype: dtypes.DType) -> Any:
+    """An array whose cast to `dtype` is right even if it holds bools with bytes other than 0 and 1.
+
+    NumPy takes any other byte as true, but copies it from bool to bool as it is, and kernels compute with the byte.
+    """
+    if array.dtype != dtypes.bool_:
+        return array
+    if dtype == dtypes.bool_:
+        return array.view(np.uint8)
+    if dtype == dtypes.bfloat16 and array.view(np.uint8).max(initial=0) > 1:  # ml_dtypes' cast trusts the bytes
+        return array.view(np.uint8).astype(dtypes.bool_)
+    return array
+
+
+def is_torch(obj: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, torch.Tensor)
+
+
+def is_pandas(obj: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    if pandas is None:
+        return False
+    return isinstance(obj, pandas.DataFrame | pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray)
+
+
+def from_torch(tensor: Any) -> Any:
+    """Its values, without its history. A plain tensor on the CPU is not copied."""
+    torch = sys.modules["torch"]
+    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtypes.bfloat16 if name == "bfloat16" else FLOAT8.get(name)
+    try:
+        if dtype is None:
+            return tensor.numpy(force=True)
+        bits = tensor.detach().resolve_neg().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+        return bits.numpy(force=True).view(dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidTypeError(f"cannot read this PyTorch tensor: {error}") from None
+
+
+def without_torch(obj: Any) -> Any:
+    """Nested lists with an array in place of each PyTorch tensor."""
+    if isinstance(obj, list | tuple):
+        return [without_torch(item) for item in obj]
+    return widened(from_torch(obj)) if is_torch(obj) else obj
+
+
+def from_pandas(data: Any, dtype: dtypes.DType | None) -> Any:
+    """A frame's columns side by side, or one column. Columns that differ are cast to `dtype`, or else promoted."""
+    pandas = sys.modules["pandas"]
+    if isinstance(data, pandas.Index):
+        data = data.to_series()
+    if not isinstance(data, pandas.DataFrame):
+        return _column(pandas.Series(data, copy=False), getattr(data, "name", None))
+    kinds = set(data.dtypes)
+    if len(kinds) <= 1 and all(isinstance(kind, np.dtype) and kind in dtypes.KIND for kind in kinds):
+        return np.asarray(data)
+    columns = [_column(column, name) for name, column in data.items()]
+    if dtype is None:
+        dtype = dtypes.promote(*{column.dtype for column in columns})
+    array = np.empty(data.shape, dtype, order="F")
+    for position, column in enumerate(columns):
+        array[:, position] = column
+    return array
+
+
+def _column(series: Any, name: Any) -> Any:
+    pandas = sys.modules["pandas"]
+    what = "the column" if name is None else f"the column {brief(name)}"
+    array = np.asarray(series.infer_objects() if series.dtype == object else series)
+    numeric = pandas.api.types.is_numeric_dtype(series.dtype)
+    if numeric and getattr(series.dtype, "na_value", None) is pandas.NA and series.hasnans:
+        raise InvalidArgumentError(f"{what} has missing values (NA); use fillna or dropna, or astype(float) for NaN")
+    if numeric and array.dtype == object and hasattr(series.dtype, "numpy_dtype"):  # as pandas before 2.2 gives
+        array = series.to_numpy(series.dtype.numpy_dtype)
+    if array.dtype.newbyteorder("=") not in dtypes.KIND:
+        found = pandas.api.types.infer_dtype(array)
+        missing = " and missing values (NA)" if series.hasnans else ""
+        raise InvalidTypeError(
+            f"{what} holds {found} values{missing}, and a tensor holds only numbers; drop it, or encode it as numbers"
+        )
+    return array
