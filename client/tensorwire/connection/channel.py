@@ -11,15 +11,16 @@ Ctrl-C can arrive after any call. State that must change together is therefore c
 import contextlib
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
-from tensorwire.connection.endpoint import SILENCE_SECONDS, Endpoint, LinkDown
+from tensorwire.connection.endpoint import OPENING_PATIENCE, SILENCE_SECONDS, Endpoint
 from tensorwire.connection.links import HttpLink, Link, StreamLink, in_background, separate
-from tensorwire.connection.outage import Outage
+from tensorwire.connection.outage import Backoff, LinkDown, Outage, Throttled, patiently
 from tensorwire.connection.sites import Site, describe_line
 from tensorwire_shared import wire
 from tensorwire_shared.caches import Cache
@@ -88,9 +89,11 @@ class Channel:
         self._doubted = 0  # a connection that the server says is gone
         self._torn = False  # an exchange did not end, and has not been tidied up after
         self._link: Link | None = None
+        self._throttled_beats: Backoff | None = None
         self.transport = "http" if transport == "http" or (transport == "auto" and endpoint.needs_proxy) else "stream"
         try:
-            self._connect()
+            # No heartbeat renews the lease yet.
+            patiently(self._connect, lambda: min(OPENING_PATIENCE, lease / 2), last_try=False)
         except (LinkDown, ProtocolError):
             if transport != "auto":
                 raise
@@ -197,16 +200,35 @@ class Channel:
         """Renew the lease, and notice a connection that broke while nobody was using it. For one thread only."""
         connections, linked = self._connections, self._link is not None
         try:
-            self._deliver_cancel(self._endpoint)
-            state = self._endpoint.request("POST", f"{self._path}/heartbeat", timeout=self.silence)
+            state = self._beat(self._endpoint)
         except LinkDown:
             return
         except (SessionLostError, AuthenticationError) as error:
             self.dead = self.dead or error
             return
+        if state is None:
+            return
         if linked and not state["connected"]:
             self._doubted = connections
         self.needs_mending = not (linked and state["connected"])
+
+    def _beat(self, endpoint: Endpoint) -> Any:
+        """The session's state, or None while a proxy wants no requests. The pause ends in time to renew the lease."""
+        backoff = self._throttled_beats
+        if backoff is not None and time.monotonic() < backoff.due:
+            return None
+        try:
+            self._deliver_cancel(endpoint)
+            state = endpoint.request("POST", f"{self._path}/heartbeat", timeout=self.silence)
+        except Throttled as error:
+            backoff = self._throttled_beats = backoff or Backoff()
+            backoff.note(error, longest=max(self.patience - 3 * self.silence, self.patience / 3))
+            return None
+        self._throttled_beats = None
+        return state
+
+    def _patience_now(self) -> float:
+        return self.patience if self.dead is None else 0.0
 
     def check(self) -> None:
         if self.dead is not None:
@@ -270,7 +292,7 @@ class Channel:
             try:
                 if self.dead is not None:
                     self.check()
-                link = self._link or self._connect()
+                link = self._link or patiently(self._connect, self._patience_now)
                 while self._sent < self.sealed:
                     if (
                         self._sent - self._answered >= MAX_UNACKNOWLEDGED - 1
@@ -291,6 +313,9 @@ class Channel:
             except (SessionLostError, AuthenticationError) as error:
                 self.dead = self.dead or error
                 raise
+            except Throttled as error:
+                self._drop()
+                self.dead = self.dead or SessionLostError(f"gave up after {self.patience:.0f} s: {error}")
             except LinkDown as error:
                 reached = self._link.reached if self._link else None
                 outage = outage or Outage(self._endpoint.url)
@@ -350,7 +375,7 @@ class Channel:
         if self.transport == "stream":
             link = StreamLink(self._endpoint, self._path, query, self.silence, self._is_busy)
         else:
-            link = HttpLink(self._endpoint, self._path, query, self.silence)
+            link = HttpLink(self._endpoint, self._path, query, self.silence, self._patience_now)
         self._reader = wire.FrameReader(link.receive)
         self._sent, self._link = self._answered, link
         if isinstance(link, HttpLink) and self._connections > 1:
@@ -358,11 +383,18 @@ class Channel:
         return link
 
     def _is_busy(self) -> bool:
+        """While a proxy throttles the question, the link is trusted: a new one would be one more request."""
+        if self.dead is not None:
+            return False
         with contextlib.closing(separate(self._endpoint)) as own:
             try:
-                return self.dead is None and own.request("POST", f"{self._path}/heartbeat", None, self.silence)["busy"]
+                state = self._beat(own)
             except ProtocolError:  # a proxy's own page
                 return False
+        if state is not None:
+            return bool(state["busy"])
+        backoff = self._throttled_beats
+        return backoff is None or time.monotonic() - backoff.since < self.patience
 
     def _drop(self) -> None:
         link, self._link = self._link, None

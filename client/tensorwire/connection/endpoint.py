@@ -1,9 +1,11 @@
 """A server's address and credentials, and plain requests to it."""
 
 import os
+import time
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from tensorwire.connection.outage import LinkDown, Throttled, patiently
 from tensorwire_shared import wire
 from tensorwire_shared.addresses import check_token, parse_address
 from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, TensorwireError, from_code
@@ -13,12 +15,45 @@ if TYPE_CHECKING:
 
     import httpx
 
+__all__ = ["OPENING_PATIENCE", "SILENCE_SECONDS", "Endpoint", "Headers", "LinkDown"]
+
+OPENING_PATIENCE = 10.0  # seconds for which to bear a proxy's 429 before there is a session
 SILENCE_SECONDS = 5.0  # without a byte, after which a link is in doubt
 _RETRY_STATUSES = (409, 502, 503, 504)
+_MAX_LOCATION = 200  # characters
 
 
-class LinkDown(Exception):
-    """The network failed, or a proxy could not reach the server. Trying again may help."""
+class Headers(Protocol):
+    """A response's, from either HTTP library."""
+
+    def get(self, name: str, default: str, /) -> Any: ...
+
+
+def _http_date(text: str) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz  # on first use, like the HTTP libraries
+
+    try:
+        parts = parsedate_tz(text)
+        return None if parts is None else float(mktime_tz(parts))
+    except (ValueError, OverflowError):
+        return None
+
+
+def _retry_after(headers: Headers) -> float:
+    """In seconds, or 0. A date counts from the response's own, since the two clocks may differ."""
+    text = headers.get("retry-after", "").strip()
+    if text.isascii() and text.replace(".", "", 1).isdigit():
+        return float(text)
+    due = _http_date(text)
+    if due is None:
+        return 0.0
+    return max(due - (_http_date(headers.get("date", "")) or time.time()), 0.0)
+
+
+def _location(headers: Headers) -> str:
+    """Whoever answered wrote it, so it is escaped and short."""
+    text = ascii(headers.get("location", ""))[1:-1]
+    return text if len(text) <= _MAX_LOCATION else text[:_MAX_LOCATION] + "..."
 
 
 class Endpoint:
@@ -64,6 +99,11 @@ class Endpoint:
             ) from None
 
     def request(self, method: str, path: str, body: Any = None, timeout: float = SILENCE_SECONDS) -> Any:
+        if path == "/v1/sessions":  # every later request has a session to decide when it is repeated
+            return patiently(lambda: self._ask(method, path, body, timeout), lambda: OPENING_PATIENCE, last_try=False)
+        return self._ask(method, path, body, timeout)
+
+    def _ask(self, method: str, path: str, body: Any, timeout: float) -> Any:
         import httpx
 
         try:
@@ -74,19 +114,28 @@ class Endpoint:
         except httpx.HTTPError as error:
             raise LinkDown(str(error) or type(error).__name__) from None
         if not response.is_success:
-            raise self.refusal(response.status_code, response.content)
+            raise self.refusal(response.status_code, response.headers, response.content)
         if response.status_code == 204 and path != "/v1/sessions":  # opening a session always has a reply
             return None
         if "msgpack" not in response.headers.get("content-type", ""):
             raise ProtocolError(f"{self.url} answers, but not as a Tensorwire server does")
         return wire.unpack(response.content)
 
-    def refusal(self, status: int, body: bytes) -> TensorwireError | LinkDown:
+    def refusal(self, status: int, headers: Headers, body: bytes) -> TensorwireError | LinkDown:
+        if 300 <= status < 400 and (location := _location(headers)):
+            return ProtocolError(
+                f"{self.url} redirects to {location} (status {status}), and redirects are not followed; "
+                "connect to the server's own address"
+            )
         error: TensorwireError
         try:
             detail = wire.unpack(body)["error"]
             error = from_code(detail["code"], f"{self.url}: {detail['message']}")
         except (TensorwireError, TypeError, KeyError):
+            if status == 429:
+                seconds = _retry_after(headers)
+                asked = f", and asks for a pause of {seconds:.0f} s" if seconds else ""
+                return Throttled(f"{self.url} answers 429 Too Many Requests{asked}", seconds)
             error = ProtocolError(f"{self.url} answers with the status {status}, and not as a Tensorwire server does")
         return LinkDown(str(error)) if status in _RETRY_STATUSES else error
 

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from tensorwire.connection.endpoint import Endpoint, LinkDown
-from tensorwire_shared.errors import ProtocolError
+from tensorwire.connection.endpoint import Endpoint, Headers
+from tensorwire.connection.outage import LinkDown, patiently
+from tensorwire_shared.errors import LimitError, ProtocolError
 from tensorwire_shared.limits import KIB, MIB
 from tensorwire_shared.polling import polling
 from tensorwire_shared.wire import UPGRADE_TOKEN
@@ -43,9 +44,9 @@ def in_background(work: Callable[[], None]) -> _thread.LockType:
     return running
 
 
-def _refusal(endpoint: Endpoint, status: int, body: bytes) -> Exception:
+def _refusal(endpoint: Endpoint, status: int, headers: Headers, body: bytes) -> Exception:
     """A tunnel whose far end is down answers with a page of its own."""
-    error = endpoint.refusal(status, body)
+    error = endpoint.refusal(status, headers, body)
     passing = isinstance(error, ProtocolError) and (status in (404, 408) or status >= 500)
     return LinkDown(str(error)) if passing else error
 
@@ -79,7 +80,7 @@ class StreamLink:
             with http.client.HTTPResponse(sock) as response:  # nothing follows a 101 until a batch is sent
                 response.begin()
                 if response.status != 101:
-                    raise _refusal(endpoint, response.status, response.read())
+                    raise _refusal(endpoint, response.status, response.headers, response.read())
             self.reached: float | None = time.monotonic()
             # TLS may hold bytes that the socket no longer shows.
             self._receive = sock.recv_into if endpoint.secure else polling(sock.fileno(), sock.recv_into)
@@ -133,11 +134,13 @@ class HttpLink:
     A tunnel buffers a body and is silent until it has passed it on, so bodies grow only while they are answered soon.
     """
 
-    def __init__(self, endpoint: Endpoint, path: str, query: str, silence: float) -> None:
+    def __init__(self, endpoint: Endpoint, path: str, query: str, silence: float, patience: Callable[[], float]) -> None:
         self.until = 0
         self.reached: float | None = None
         self._endpoint, self._url = separate(endpoint), f"{endpoint.url}{path}/batches?{query}"
         self._silence, self._body_bytes = silence, _SMALLEST_BODY
+        self._patience = patience
+        self._asked = 0.0  # when the last request began that no proxy throttled
         self._unsent = bytearray()
         self._offset = 0
         self._response: Any = None
@@ -148,9 +151,9 @@ class HttpLink:
         rest = memoryview(data)
         while len(rest) > (room := self._body_bytes - len(self._unsent)):
             self._unsent += rest[:room]
-            rest, started = rest[room:], time.monotonic()
+            rest = rest[room:]
             self.flush()
-            quick = time.monotonic() - started < self._silence / 5
+            quick = time.monotonic() - self._asked < self._silence / 5
             self._body_bytes = min(2 * self._body_bytes, MIB) if quick else max(self._body_bytes // 2, _SMALLEST_BODY)
         self._unsent += rest
 
@@ -181,27 +184,32 @@ class HttpLink:
             raise LinkDown(str(error) or type(error).__name__) from None
 
     def _post(self, until: int) -> None:
-        import httpx
-
         while rest := self._next_chunk():  # reading a response to its end frees its connection
             self._chunk = memoryview(bytes(self._chunk) + rest)
-        client, body = self._endpoint.http, bytes(self._unsent)
-        url = f"{self._url}&offset={self._offset}&until={until}"
+        url, body = f"{self._url}&offset={self._offset}&until={until}", bytes(self._unsent)
+        # A throttled request is repeated on this link. A new one would start its batch again, and might never end it.
+        self._chunks = patiently(lambda: self._deliver(url, body), self._patience)
+        self._offset += len(body)
+        self._unsent.clear()
+
+    def _deliver(self, url: str, body: bytes) -> Iterator[bytes]:
+        """A busy server holds a request for a while before its own 429, so that one needs no pause."""
+        import httpx
+
+        client, self._asked = self._endpoint.http, time.monotonic()
         try:
             while True:
                 request = client.build_request("POST", url, content=body, timeout=self._silence)
                 response = self._response = client.send(request, stream=True)
-                if not response.is_success and response.status_code != 429:
-                    raise _refusal(self._endpoint, response.status_code, response.read())
+                if not response.is_success:
+                    refusal = _refusal(self._endpoint, response.status_code, response.headers, response.read())
+                    if response.status_code != 429 or not isinstance(refusal, LimitError):
+                        raise refusal
                 self.reached = self.reached or time.monotonic()
                 if response.is_success:
-                    break
-                response.read()
+                    return response.iter_bytes()
         except httpx.HTTPError as error:
             raise LinkDown(str(error) or type(error).__name__) from None
-        self._chunks = response.iter_bytes()
-        self._offset += len(body)
-        self._unsent.clear()
 
     def close(self) -> None:
         # Ctrl-C may have left the pool's lock held, and closing takes it, so nobody who matters may wait for that.
