@@ -1,9 +1,12 @@
 """Random tensors. Each draw is a pure function of the session's seed and a counter, the same on every place."""
 
+import functools
 import secrets
-from numbers import Real
-from typing import Any
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, ParamSpec
 
+from tensorwire.connection.sites import warn
 from tensorwire.core.current import current_session
 from tensorwire.core.session import Session
 from tensorwire.functions import arguments
@@ -21,6 +24,7 @@ from tensorwire_shared.scalar import Scalar
 __all__ = ["get_state", "integers", "normal", "permutation", "seed", "set_state", "uniform"]
 
 no_gradient("random_normal", "random_uniform", "random_integers", "random_permutation")
+_P = ParamSpec("_P")
 
 
 def seed(n: int | None = None) -> None:
@@ -64,6 +68,39 @@ def _stretched(name: str, shape: Integers, first: Any, second: Any, dtype: Any, 
     return (unit * (second if name == "random_normal" else second - first) + first).astype(final, copy=False)  # type: ignore[no-any-return]
 
 
+def _is_numpys_order(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether positional arguments make more sense as (low, high, size) or (mean, std, size)."""
+    if len(args) < 2 or not isinstance(args[0], Real):
+        return False
+    first, second, *rest = args
+    if isinstance(second, Tensor) and second._value.spec.weak:  # a float that jit traces has no value to go by
+        return bool(first == 0)
+    if not isinstance(second, Real) or not float(second) > (first if name == "uniform" else 0):
+        return False
+    is_size = not rest or (isinstance(rest[0], Integral) and int(rest[0]) > 0)
+    if not isinstance(first, Integral) or int(first) <= 0:  # as a shape it is refused, or gives an empty tensor
+        return is_size
+    return bool(rest) and is_size and (name == "uniform" or rest[0] > first)
+
+
+def _shape_first(draw: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Warn of NumPy's order. Only a wrapper can tell that the arguments were not named."""
+    name = draw.__name__
+    first, second = ("low", "high") if name == "uniform" else ("mean", "std")
+
+    @functools.wraps(draw)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        if second not in kwargs and _is_numpys_order(name, args):
+            warn(
+                f"{name} takes (shape, {first}, {second}), not NumPy's ({first}, {second}, size), so the shape here "
+                f"is {args[0]}. If that is meant, write it as a tuple or name the other arguments"
+            )
+        return draw(*args, **kwargs)
+
+    return checked
+
+
+@_shape_first
 def normal(
     shape: Integers = (), mean: Operand = 0, std: Operand = 1, *, dtype: Any = None, device: object = None
 ) -> Tensor:
@@ -74,6 +111,7 @@ def normal(
     return create("random_normal", device, *next_key(), **attrs, dtype=optional_dtype(dtype))
 
 
+@_shape_first
 def uniform(
     shape: Integers = (), low: Operand = 0, high: Operand = 1, *, dtype: Any = None, device: object = None
 ) -> Tensor:

@@ -1,5 +1,7 @@
 """Random draws are a function of the seed and the counter, and follow their distributions."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -68,3 +70,38 @@ def test_ranges_leave_out_their_upper_end(session):
 def test_bad_arguments_raise_at_once(session, mistake):
     with pytest.raises(tw.TensorwireError):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("uniform", (0, 1, 10000)),
+        ("uniform", (1, 10, 1000)),
+        ("uniform", (np.int64(0), 0.5, np.int64(8))),
+        ("uniform", (0, 1)),
+        ("uniform", (-1, 1, 100)),
+        ("uniform", (0.0, 1.0, 100)),
+        ("normal", (0, 1, 10000)),
+        ("normal", (170, 7.5, 1000)),
+        ("normal", (0, 0.02)),
+        ("normal", (0.5, 2, 10)),
+    ],
+)
+def test_numpys_order_of_arguments_warns_at_the_users_line(session, name, args):
+    with pytest.warns(RuntimeWarning, match="NumPy's") as caught, contextlib.suppress(tw.TensorwireError):
+        getattr(tw.random, name)(*args)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_numpys_order_warns_for_a_traced_float(session):
+    with pytest.warns(RuntimeWarning, match="NumPy's"):
+        tw.jit(lambda std: tw.random.normal(0, std, 100))(0.5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_our_own_order_is_silent(session):
+    for draw in tw.random.uniform, tw.random.normal:
+        for args in (0,), (0, 0, 1), (0, -1, 1), (1, 0, 1), (100, 0, 10), (1000, 1, 2), ((0,), 1, 100), (2, 3.0, 4.0):
+            draw(*args)
+    tw.random.uniform(2, low=5, high=100)
+    tw.random.normal(0, 1, std=100)
