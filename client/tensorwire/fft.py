@@ -82,9 +82,11 @@ def ihfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str = "back
 
 def _resized(g: Tensor, axis: int, size: int) -> Tensor:
     missing = size - g.shape[axis]
-    if missing <= 0:
-        return sliced(g, axis, None, size) if missing else g
-    return pad(g, [(0, missing * (n == axis)) for n in range(g.ndim)])
+    if missing == 0:
+        return g
+    if missing < 0:
+        return sliced(g, axis, None, size)
+    return pad(g, [(0, missing if n == axis else 0) for n in range(g.ndim)])
 
 
 def _register_gradient(name: str, adjoint: str) -> None:

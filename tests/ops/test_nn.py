@@ -253,3 +253,57 @@ IMAGES, FILTERS = normal(1, 2, 4, 4), normal(3, 2, 3, 3)
 def test_a_mistake_is_named_at_once(mistake, message):
     with pytest.raises(tw.TensorwireError, match=message):
         mistake()
+
+
+IMAGES = np.ones((2, 2, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("adaptive_avg_pool2d", (IMAGES, (1, 2, 3)), {}),
+        ("adaptive_avg_pool2d", (IMAGES.astype(int), 2), {}),
+        ("group_norm", (IMAGES, 1), {"eps": -1}),
+        ("group_norm", (IMAGES.astype(int), 1), {}),
+        ("group_norm", (np.ones(3), 1), {}),
+        ("rms_norm", (IMAGES, 4), {"eps": -1}),
+        ("rms_norm", (IMAGES.astype(int), 4), {}),
+        ("layer_norm", (IMAGES,), {"eps": -1}),
+        ("batch_norm", (IMAGES.astype(int), None, None), {"training": True}),
+        ("conv1d", (IMAGES[0], IMAGES[0]), {"groups": 3}),
+        ("conv1d", (IMAGES[0], IMAGES[0]), {"padding": "same", "dilation": 0}),
+        ("conv2d", (IMAGES, IMAGES), {"groups": 3}),
+        ("conv2d", (IMAGES, IMAGES), {"padding": "full"}),
+        ("conv2d", (IMAGES, IMAGES), {"padding": "same", "stride": 2}),
+        ("conv2d", (IMAGES[0], IMAGES), {"padding": "same"}),
+        ("conv3d", (IMAGES[None], IMAGES[None]), {"stride": 0}),
+        ("conv_transpose2d", (IMAGES, IMAGES), {"output_padding": 1}),
+        ("scaled_dot_product_attention", (IMAGES, IMAGES[..., :3], IMAGES), {}),
+        ("scaled_dot_product_attention", (np.ones(3), IMAGES, IMAGES), {}),
+        ("scaled_dot_product_attention", (IMAGES, IMAGES, IMAGES), {"dropout_p": 2}),
+    ],
+)
+def test_an_error_names_the_function_that_was_called(name, arguments, options):
+    with pytest.raises(tw.TensorwireError, match=f"^{name}: "):
+        getattr(nn, name)(*arguments, **options)
+
+
+def test_batch_norm_needs_a_momentum_only_to_move_running_statistics():
+    mean, variance = tw.zeros(2), tw.ones(2)
+    with pytest.raises(tw.InvalidTypeError, match="batch_norm: momentum must be a number, not None"):
+        nn.batch_norm(IMAGES, mean, variance, training=True, momentum=None)
+    assert (mean.tolist(), variance.tolist()) == ([0, 0], [1, 1])
+    assert_close(nn.batch_norm(IMAGES, mean, variance, momentum=None, eps=0), IMAGES)
+    assert_close(nn.batch_norm(IMAGES, None, None, training=True, momentum=None), 0 * IMAGES)
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("taps", "dilation"), [((3, 3), (1, 1)), ((2, 3), (1, 2)), ((4, 2), (1, 3))])
+def test_conv2d_takes_padding_by_name_in_both_layouts(padding, taps, dilation):
+    x, weight, bias = normal(2, 3, 6, 7), normal(4, 3, *taps), normal(4)
+    expected = nn.conv3d(x[:, :, None], weight[:, :, None], bias, 1, padding, (1, *dilation)).numpy()[:, :, 0]
+    options = {"padding": padding, "dilation": dilation, "bias": bias}
+    assert_close(nn.conv2d(x, weight, **options), expected)
+    x, expected = x.transpose(0, 2, 3, 1), expected.transpose(0, 2, 3, 1)
+    assert_close(nn.conv2d(x, weight, layout="NHWC", **options), expected)
+    assert_close(nn.conv2d(tw.asarray(x, layout="NHWC"), weight, **options), expected)

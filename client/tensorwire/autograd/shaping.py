@@ -1,10 +1,10 @@
-"""Shape helpers for gradient rules. They work as well where a program leaves a size open."""
+"""Shape and dtype helpers for gradient rules. They work as well where a program leaves a size open."""
 
 from typing import Any
 
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.ops import create
+from tensorwire.tensor.ops import create, is_weak
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import normal_axes
@@ -22,7 +22,7 @@ def reshape_as(g: Tensor, like: Like) -> Tensor:
     return g if g.shape == like.shape else apply("reshape", g, shape=like.shape)
 
 
-def filled(name: str, like: Like, dtype: Any = None) -> Tensor:
+def filled(name: str, like: Like, dtype: dtypes.DType | None = None) -> Tensor:
     """The op "zeros" or "ones", in the shape of `like` and on its place."""
     dtype = like.dtype if dtype is None else dtype
     if None in like.shape:
@@ -44,6 +44,18 @@ def restore_axes(g: Tensor, like: Like, axis: tuple[int, ...] | None, keepdims: 
         return g
     axes = normal_axes(axis, like.ndim)
     return apply("getitem", g, index=tuple(None if n in axes else (None, None, None) for n in range(like.ndim)))
+
+
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, for a rule whose steps could overflow. The engine rounds the gradient back, once."""
+    return x.astype(dtypes.working(x.dtype), copy=False)
+
+
+def beside_numbers(*operands: Any) -> tuple[Any, ...]:
+    """An op's operands as it saw them: a 16-bit float meets a number in float32. A comparison rounds the number."""
+    if not any(map(is_weak, operands)):
+        return operands
+    return tuple(x if is_weak(x) else widened(x) for x in operands)
 
 
 def conjugate(x: Any) -> Any:

@@ -2,16 +2,17 @@
 
 import builtins
 import math
-from typing import Any
+from collections.abc import Sequence
 
-from tensorwire.autograd.shaping import conjugate
+from tensorwire.autograd.shaping import beside_numbers, conjugate, widened
 from tensorwire.functions.arguments import Operand, integer, tensor
 from tensorwire.functions.creation import full_like, zeros_like
 from tensorwire.functions.data_types import result_type
 from tensorwire.functions.logic import equal, greater, where
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.rules import gradient, joint_gradient
+from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import take_view
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
@@ -62,7 +63,7 @@ def remainder(x1: Operand, x2: Operand, /) -> Tensor:
     return apply("remainder", x1, x2)
 
 
-gradient("remainder", lambda g: g, lambda g, x, y: -g * floor_divide(x, y))
+gradient("remainder", lambda g: g, lambda g, x, y: -g * floor_divide(*beside_numbers(x, y)))
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
@@ -98,7 +99,7 @@ def reciprocal(x: Operand, /) -> Tensor:
     return apply("reciprocal", x)
 
 
-gradient("reciprocal", lambda g, out: -g * conjugate(out * out))
+gradient("reciprocal", lambda g, out: -g * conjugate(square(widened(out))))
 
 
 def square(x: Operand, /) -> Tensor:
@@ -227,28 +228,45 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
         raise InvalidArgumentError("clip: a bool tensor cannot be clipped")
     values = dtypes.INTEGER_RANGE.get(x.dtype)
     lowest, highest = (values.start, values.stop - 1) if values else (-math.inf, math.inf)
-    bounds = lowest if min is None else min, highest if max is None else max
-    return apply("clip", x, *(builtins.min(builtins.max(b, lowest), highest) if type(b) is int else b for b in bounds))
+    bounds = []
+    for bound in (lowest if min is None else min), (highest if max is None else max):
+        if type(bound) is int:
+            bound = builtins.min(builtins.max(bound, lowest), highest)
+        bounds.append(bound)
+    return apply("clip", x, *bounds)
 
 
-gradient(
-    "clip",
-    lambda g, x, y, z: where((x >= y) & (x <= z), g, 0),
-    lambda g, x, y, z: where((x < y) & (y <= z), g, 0),
-    lambda g, x, y, z: where((x > z) | (y > z), g, 0),
-)
+def _clip_gradients(g: Tensor, xs: Sequence[Operand], wanted: Sequence[bool]) -> list[Tensor | None]:
+    x, low, high = beside_numbers(*xs)
+    for_x, for_low, for_high = wanted
+    return [
+        where((x >= low) & (x <= high), g, 0) if for_x else None,
+        where((x < low) & (low <= high), g, 0) if for_low else None,
+        where((x > high) | (low > high), g, 0) if for_high else None,
+    ]
 
 
-def _power_slope(x: Tensor, y: Any) -> Any:
+joint_gradient("clip", _clip_gradients)
+
+
+def _power_slope(x: Tensor, y: Operand) -> Tensor | int:
     """y * x ** (y - 1), without making NaN of 0 * 0 ** -1."""
     if isinstance(y, Tensor):
-        whole = dtypes.KIND[result_type(x, y)] in "biu"  # an integer has no negative powers
-        return y * x ** (y - 1 + ((y == 0) if whole else (y == 0) & (1 / abs(x) == math.inf)))
-    return 0 if y == 0 else 2 * x if y == 2 else y * x ** (y - 1)
+        x, y = widened(x), y if y._value.spec.weak else widened(y)
+        is_flat = y == 0
+        if dtypes.KIND[result_type(x, y)] not in "biu":  # an integer has no negative powers at all
+            is_flat = is_flat & (1 / abs(x) == math.inf)
+        return multiply(y, x ** (y - 1 + is_flat))
+    if y == 0:
+        return 0
+    if y == 2:
+        return 2 * x
+    return multiply(y, widened(x) ** (y - 1))
 
 
-def _log_of_base(x: Any, out: Tensor) -> Tensor:
-    base = x.astype(out.dtype, copy=False) if isinstance(x, Tensor) else full_like(out, x, shape=())
+def _log_of_base(x: Operand, out: Tensor) -> Tensor:
+    dtype = dtypes.working(out.dtype)
+    base = x.astype(dtype, copy=False) if isinstance(x, Tensor) else full_like(out, x, dtype=dtype, shape=())
     return apply("log", where(base == 0, 1, base))
 
 
@@ -258,10 +276,11 @@ def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return 1j * out * imag(g * conj(out)) / where(x == 0, 1, abs(x))
 
 
-def _step_gradient(g: Tensor, like: Any) -> Tensor:
+def _step_gradient(g: Tensor, like: Like) -> Tensor:
     """Rounding is flat between the steps, and does nothing to an integer."""
     return g if dtypes.KIND[like.dtype] in "iu" else zeros_like(g)
 
 
-def _share(g: Tensor, larger: Any, smaller: Any) -> Tensor:
+def _share(g: Tensor, larger: Operand, smaller: Operand) -> Tensor:
+    larger, smaller = beside_numbers(larger, smaller)
     return where(greater(larger, smaller), g, where(equal(larger, smaller), g / 2, 0))

@@ -65,15 +65,20 @@ def tensordot(x1: Operand, x2: Operand, /, axes: Any = 2) -> Tensor:
     """Sum products over the last `axes` axes of x1 and the first of x2, or over two lists of axes."""
     x1, x2 = pair(x1, x2)
     listed = isinstance(axes, Sequence) or getattr(axes, "ndim", 0) > 0
-    if len(axes) != 2 if listed else integer(axes) < 0:
+    if listed and len(axes) == 2:
+        first, second = map(integers, axes)
+    elif not listed and integer(axes) >= 0:
+        first, second = tuple(range(-integer(axes), 0)), tuple(range(axes))
+    else:
         raise InvalidArgumentError(f"tensordot: axes is a count, or two lists of axes, not {brief(axes)}")
-    first, second = map(integers, axes) if listed else (range(-integer(axes), 0), range(axes))
     summed1, summed2 = normal_axes(first, x1.ndim), normal_axes(second, x2.ndim)
     sizes = tuple(x1.shape[n] for n in summed1)
     if not shapes_agree(sizes, tuple(x2.shape[n] for n in summed2)):
         raise InvalidArgumentError(f"tensordot: the axes {summed1} of {x1.shape} do not match {summed2} of {x2.shape}")
-    kept1, kept2 = ([n for n in range(x.ndim) if n not in summed] for x, summed in ((x1, summed1), (x2, summed2)))
-    outer1, outer2 = (known(tuple(x.shape[n] for n in kept), "tensordot") for x, kept in ((x1, kept1), (x2, kept2)))
+    kept1 = [n for n in range(x1.ndim) if n not in summed1]
+    kept2 = [n for n in range(x2.ndim) if n not in summed2]
+    outer1 = known(tuple(x1.shape[n] for n in kept1), "tensordot")
+    outer2 = known(tuple(x2.shape[n] for n in kept2), "tensordot")
     inner = math.prod(known(sizes, "tensordot"))
     left = reshape(permute_dims(x1, [*kept1, *summed1]), (math.prod(outer1), inner))
     right = reshape(permute_dims(x2, [*summed2, *kept2]), (inner, math.prod(outer2)))

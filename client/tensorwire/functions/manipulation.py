@@ -57,10 +57,12 @@ def permute_dims(x: Operand, /, axes: Integers) -> Tensor:
     return take_view("permute_dims", x, axes=integers(axes))
 
 
-gradient(
-    "permute_dims",
-    lambda g, axes: apply("permute_dims", g, axes=tuple(sorted(range(g.ndim), key=lambda n: axes[n] % g.ndim))),
-)
+def _permute_gradient(g: Tensor, axes: tuple[int, ...]) -> Tensor:
+    undone = sorted(range(g.ndim), key=lambda n: axes[n] % g.ndim)
+    return apply("permute_dims", g, axes=tuple(undone))
+
+
+gradient("permute_dims", _permute_gradient)
 
 
 def moveaxis(x: Operand, source: Integers, destination: Integers, /) -> Tensor:

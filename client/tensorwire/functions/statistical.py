@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tensorwire.autograd.shaping import conjugate, expand, filled, restore_axes
+from tensorwire.autograd.shaping import widened as widened
 from tensorwire.functions.arguments import Integers, Operand, integer, optional_dtype, optional_integers, tensor
 from tensorwire.functions.arithmetic import divide, multiply
 from tensorwire.functions.logic import isnan, where
@@ -32,7 +33,7 @@ def sum(x: Operand, /, axis: Integers | None = None, *, dtype: Any = None, keepd
 gradient("sum", lambda g, x_like, axis, keepdims: expand(restore_axes(g, x_like, axis, keepdims), x_like))
 
 
-def count(like: Like, axis: Axes) -> Any:
+def count(like: Like, axis: Axes) -> int | Tensor:
     """How many elements each result of a reduction takes in. It is a tensor where a program leaves that open."""
     size = product(like.shape[n] for n in normal_axes(axis, like.ndim))
     return sum(filled("ones", like, dtypes.working(like.dtype)), axis, keepdims=True) if size is None else size
@@ -43,22 +44,16 @@ def mean(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False)
     return reduce("mean", x, axis, keepdims)
 
 
-def widened(x: Tensor) -> Tensor:
-    """A 16-bit float as float32, for a rule whose steps could overflow. The engine rounds the gradient back, once."""
-    return x.astype(dtypes.working(x.dtype), copy=False)
-
-
-def _divided(g: Tensor, divisor: Any) -> Tensor:
+def _divided(g: Tensor, divisor: float | Tensor) -> Tensor:
     """In float32 for a 16-bit float, since a count of 70,000 is infinite in float16."""
     return divide(widened(g), divisor).astype(g.dtype, copy=False)
 
 
-gradient(
-    "mean",
-    lambda g, x_like, axis, keepdims: expand(
-        _divided(restore_axes(g, x_like, axis, keepdims), count(x_like, axis)), x_like
-    ),
-)
+def _mean_gradient(g: Tensor, x_like: Like, axis: Axes, keepdims: bool) -> Tensor:
+    return expand(_divided(restore_axes(g, x_like, axis, keepdims), count(x_like, axis)), x_like)
+
+
+gradient("mean", _mean_gradient)
 
 
 def var(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
@@ -79,12 +74,14 @@ def std(x: Operand, /, axis: Integers | None = None, *, correction: float = 0.0,
     return reduce("std", x, axis, keepdims, correction=float(correction))
 
 
-gradient(
-    "std",
-    lambda g, x, out, axis, keepdims, correction: _var_gradient(
-        widened(g) / where(out == 0, 1, out) / 2, x, axis, keepdims, correction
-    ),
-)
+def _std_gradient(g: Tensor, x: Tensor, out: Tensor, axis: Axes, keepdims: bool, correction: float) -> Tensor:
+    """It centres twice. For equal elements the rounding of one mean would be all that is left to divide by `out`."""
+    x = widened(x)
+    centred = x - mean(x, axis, keepdims=True)
+    return _var_gradient(widened(g) / where(out == 0, 1, out) / 2, centred, axis, keepdims, correction)
+
+
+gradient("std", _std_gradient)
 
 
 def max(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
@@ -166,12 +163,19 @@ def _cumulative_prod_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> T
     """The product before each element, times s[i] = g[i] + x[i + 1] * s[i + 1], found by doubling, not division."""
 
     def shifted(t: Tensor, by: int, fill: int = 0) -> Tensor:
-        widths = [((-by, 0) if by < 0 else (0, by)) if n == axis else (0, 0) for n in range(t.ndim)]
-        return sliced(pad(t, widths, constant_values=fill), axis, *((None, by) if by < 0 else (by, None)))
+        """Element i is t[i + by]."""
+        widths = [(0, 0)] * t.ndim
+        if by < 0:
+            widths[axis] = -by, 0
+            return sliced(pad(t, widths, constant_values=fill), axis, None, by)
+        widths[axis] = 0, by
+        return sliced(pad(t, widths, constant_values=fill), axis, by)
 
     factors, span = shifted(conjugate(x.astype(g.dtype, copy=False)), 1), 1
     while span < integer(x.shape[axis]):
-        g, factors, span = g + factors * shifted(g, span), factors * shifted(factors, span), 2 * span
+        g = g + factors * shifted(g, span)
+        factors = factors * shifted(factors, span)
+        span *= 2
     return multiply(g, conjugate(shifted(out, -1, 1)))
 
 

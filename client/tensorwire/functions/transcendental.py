@@ -2,9 +2,9 @@
 
 import math
 
-from tensorwire.autograd.shaping import conjugate
+from tensorwire.autograd.shaping import beside_numbers, conjugate, widened
 from tensorwire.functions.arguments import Operand
-from tensorwire.functions.arithmetic import divide
+from tensorwire.functions.arithmetic import divide, square
 from tensorwire.functions.logic import isnan, where
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
@@ -68,7 +68,7 @@ def log2(x: Operand, /) -> Tensor:
     return apply("log2", x)
 
 
-gradient("log2", lambda g, x: g / conjugate(x * math.log(2)))
+gradient("log2", lambda g, x: g / conjugate(widened(x) * math.log(2)))
 
 
 def log10(x: Operand, /) -> Tensor:
@@ -76,7 +76,7 @@ def log10(x: Operand, /) -> Tensor:
     return apply("log10", x)
 
 
-gradient("log10", lambda g, x: g / conjugate(x * math.log(10)))
+gradient("log10", lambda g, x: g / conjugate(widened(x) * math.log(10)))
 
 
 def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
@@ -86,6 +86,7 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
 
 def _share_of_sum(x: Operand, y: Operand) -> Tensor:
     """exp(x) / (exp(x) + exp(y)), from the difference, which the rounded result has lost. Equal infinities tie."""
+    x, y = beside_numbers(x, y)
     gap = x - y
     return apply("sigmoid", where(isnan(gap) & (x == y), 0, gap))
 
@@ -138,7 +139,7 @@ def atan(x: Operand, /) -> Tensor:
     return apply("atan", x)
 
 
-gradient("atan", lambda g, x: g / conjugate(1 + x * x))
+gradient("atan", lambda g, x: g / conjugate(1 + square(widened(x))))
 
 
 def atan2(x1: Operand, x2: Operand, /) -> Tensor:
@@ -148,6 +149,7 @@ def atan2(x1: Operand, x2: Operand, /) -> Tensor:
 
 def _angle_slope(side: Operand, other: Operand) -> Tensor:
     """side / (side ** 2 + other ** 2), without forming the squares, and 0 at the origin."""
+    side, other = beside_numbers(side, other)
     length = hypot(side, other)
     return _over_length(_over_length(side, length), length)
 

@@ -2,8 +2,10 @@
 
 from tensorwire.functions.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from tensorwire.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
+from tensorwire.linalg.determinants import det, slogdet
 from tensorwire.linalg.products import cross, diagonal, matrix_norm, matrix_rank, norm, outer, trace, vector_norm
-from tensorwire.linalg.solvers import det, inv, matrix_power, pinv, slogdet, solve
+from tensorwire.linalg.pseudoinverse import pinv
+from tensorwire.linalg.solvers import inv, matrix_power, solve
 from tensorwire_shared.errors import LinAlgError
 
 __all__ = [

@@ -1,24 +1,25 @@
 """Matrix decompositions.
 
 Eigenvectors and singular vectors are fixed only up to a sign or phase, and only where their values are distinct.
-The extra vectors of a full `svd` or a complete `qr` are any basis of the space that is left. The gradients are right
-for a loss that does not depend on those choices.
+The extra vectors of a full `svd` or a complete `qr` are any basis of the space that is left. The gradient of a loss
+that depends on a phase or on such a basis is NaN. `degeneracy` says what happens where values repeat.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorwire.autograd.shaping import conjugate
+from tensorwire.autograd.shaping import conjugate, widened
 from tensorwire.functions.arguments import Operand
-from tensorwire.functions.arithmetic import real
+from tensorwire.functions.arithmetic import imag, real
 from tensorwire.functions.creation import tril, triu, zeros_like
 from tensorwire.functions.linear_algebra import adjoint
-from tensorwire.functions.logic import where
 from tensorwire.functions.manipulation import pad
-from tensorwire.linalg.solvers import identity, solve
+from tensorwire.linalg.degeneracy import Precision, Spectrum, anywhere, largest, nan_where, zeros_with_nan_slope
+from tensorwire.linalg.solvers import identity, inv, solve
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
 from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.tape import Like, is_recorded
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import known
 
@@ -45,10 +46,16 @@ def _diagonal_matrix(values: Tensor) -> Tensor:
     return values[..., None, :] * identity(values)
 
 
-def _over_gaps(numerator: Tensor, values: Tensor) -> Tensor:
-    """Element (i, j) divided by values[j] - values[i], and 0 where those are equal."""
-    gaps = values[..., None, :] - values[..., :, None]
-    return where(gaps == 0, 0, numerator / where(gaps == 0, 1, gaps))
+def _diagonal_row(x: Tensor) -> Tensor:
+    return apply("diagonal", x)[..., None, :]
+
+
+def _is_complex(x: Like) -> bool:
+    return dtypes.KIND[x.dtype] == "c"
+
+
+def _all_widened(tensors: Grads) -> list[Tensor | None]:
+    return [None if x is None else widened(x) for x in tensors]
 
 
 def _skew(x: Tensor) -> Tensor:
@@ -60,11 +67,30 @@ def _right_divide(x: Tensor, divisor: Tensor) -> Tensor:
     return solve(divisor.mT, x.mT).mT
 
 
-def _with_complement(g: Tensor, basis: Tensor, rank: int) -> Tensor:
+def _with_complement(g: Tensor, basis: Tensor, rank: int, precision: Precision) -> Tensor:
     """The gradient of the first `rank` columns. The others turn only as far as they must to stay orthogonal."""
     if basis.shape[-1] == rank:
         return g
-    return g[..., :rank] - basis[..., rank:] @ (adjoint(g[..., rank:]) @ basis[..., :rank])
+    extra, g_extra = basis[..., rank:], g[..., rank:]
+    spin = largest(_skew(adjoint(extra) @ g_extra))
+    needs_basis = spin > precision.slack * largest(g_extra) + precision.rounding * largest(g)
+    return nan_where(needs_basis, g[..., :rank] - extra @ (adjoint(g_extra) @ basis[..., :rank]))
+
+
+def _of_values_alone(g: Tensor, values: Tensor, precision: Precision, *, zero_is_tie: bool = False) -> Tensor:
+    """The values' gradient as a diagonal matrix.
+
+    Where all of it is zero, the next derivative reaches no vector, and could not tell that a tie matters.
+    """
+    inner = _diagonal_matrix(g)
+    if not is_recorded(g):
+        return inner
+    row = values[..., None, :]
+    least = precision.rounding * largest(row)
+    tied = (abs(row - row.mT) <= least) & (identity(values) == 0)
+    if zero_is_tie:
+        tied = tied | (row <= least)
+    return inner + zeros_with_nan_slope(tied & (largest(g[..., None, :]) == 0), row)
 
 
 def _halved_diagonal(x: Tensor) -> Tensor:
@@ -77,7 +103,9 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
 
 
 def _cholesky_gradient(g: Tensor, out: Tensor, upper: bool) -> Tensor:
-    g, lower = (adjoint(g), adjoint(out)) if upper else (g, out)
+    g, lower = widened(g), widened(out)
+    if upper:
+        g, lower = adjoint(g), adjoint(lower)
     half = _right_divide(solve(adjoint(lower), _halved_diagonal(tril(adjoint(lower) @ g))), lower)
     return (half + adjoint(half)) / 2
 
@@ -91,10 +119,18 @@ def eigh(x: Operand, /) -> EigResult:
 
 
 def _eigh_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
-    values, vectors = outs
-    inner = zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
-    if gs[1] is not None:
-        inner = inner + _over_gaps(_skew(adjoint(vectors) @ gs[1]) / 2, values)
+    (g_values, g_vectors), (values, vectors) = _all_widened(gs), map(widened, outs)
+    precision = Precision.of(outs[0].dtype)
+    if g_vectors is None:
+        assert g_values is not None
+        return vectors @ _of_values_alone(g_values, values, precision) @ adjoint(vectors)
+    turned, sizes = adjoint(vectors) @ g_vectors, largest(g_vectors, -2)
+    spectrum = Spectrum(values, g_values, sizes, precision)
+    inner = spectrum.over_gaps(_skew(turned) / 2, turned, identity(values) == 0)
+    if _is_complex(vectors):
+        inner = nan_where(spectrum.is_significant(imag(_diagonal_row(turned)), sizes), inner)
+    if g_values is not None:
+        inner = inner + _diagonal_matrix(g_values)
     return vectors @ inner @ adjoint(vectors)
 
 
@@ -112,15 +148,28 @@ def eig(x: Operand, /) -> EigResult:
     return EigResult(*dispatch("eig", [x], {}))
 
 
-def _eig_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
-    values, vectors = outs
-    back = adjoint(vectors)
-    inner = zeros_like(vectors) if gs[0] is None else _diagonal_matrix(gs[0])
-    if gs[1] is not None:
-        turned = back @ gs[1]
-        stretch = real(apply("diagonal", turned))[..., None, :]  # lost, since the vectors keep length 1
-        inner = inner + _over_gaps(turned - (back @ vectors) * stretch, conjugate(values))
-    return solve(back, inner @ back)
+def _eig_gradient(gs: Grads, x_like: Like, outs: Sequence[Tensor]) -> Tensor:
+    (g_values, g_vectors), (values, vectors) = gs, outs
+    back, precision = adjoint(vectors), Precision.of(values.dtype)
+    if g_vectors is None:
+        assert g_values is not None
+        inner, is_used = _of_values_alone(g_values, values, precision), g_values[..., None, :] != 0
+    else:
+        turned, sizes = back @ g_vectors, largest(g_vectors, -2)
+        spectrum, along = Spectrum(conjugate(values), g_values, sizes, precision), _diagonal_row(turned)
+        # The part along each vector is lost, since it keeps length 1. What is left cancels at a tie even where the loss
+        # joins the two vectors, so any gradient at all, or none for any vector, counts as joining them.
+        coupling = sizes + sizes.mT + (largest(sizes) == 0)
+        inner = spectrum.over_gaps(turned - (back @ vectors) * real(along), coupling, identity(values) == 0)
+        needs_phase = spectrum.is_significant(imag(along), sizes)
+        if not _is_complex(x_like):  # the vector of a real value stays real
+            needs_phase = needs_phase & (imag(values)[..., None, :] != 0)
+        inner, is_used = nan_where(needs_phase, inner), sizes != 0
+        if g_values is not None:
+            inner, is_used = inner + _diagonal_matrix(g_values), is_used | (g_values[..., None, :] != 0)
+    # The vectors of a defective matrix are parallel within rounding, and the solution has no digits left.
+    is_accurate = largest(inv(back.detach()), -2) * precision.rounding < 1
+    return nan_where(anywhere(~is_accurate & (is_used | ~anywhere(is_used))), solve(back, inner @ back))
 
 
 def eigvals(x: Operand, /) -> Tensor:
@@ -129,7 +178,7 @@ def eigvals(x: Operand, /) -> Tensor:
 
 
 gradient("eig", _eig_gradient)
-gradient("eigvals", lambda g, x: _eig_gradient([g, None], eig(x)))
+gradient("eigvals", lambda g, x: _eig_gradient([g, None], x, eig(x)))
 
 
 def qr(x: Operand, /, mode: str = "reduced") -> QRResult:
@@ -137,19 +186,32 @@ def qr(x: Operand, /, mode: str = "reduced") -> QRResult:
     return QRResult(*dispatch("qr", [x], {"mode": mode}))
 
 
+def _is_lost_to_rank(gq: Tensor, gr: Tensor, q: Tensor, r: Tensor, precision: Precision) -> Tensor:
+    """Whether a column that depends on earlier ones makes the gradient divide rounding errors by rounding errors."""
+    rank, r = q.shape[-1], r.detach()
+    pivots = abs(_diagonal_row(r))
+    is_dependent = pivots <= precision.rounding * largest(r[..., :rank], -2)
+    terms = abs(gr.detach()) @ abs(r).mT + largest(gq, -2)
+    terms = tril(terms + terms.mT, k=-1 if q.shape[-2] == rank and not _is_complex(q) else 0)
+    return anywhere(is_dependent & (precision.rounding * largest(terms, -2) > pivots * largest(gr)))
+
+
 def _qr_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
-    q, r = outs
+    (q, r), precision = map(widened, outs), Precision.of(outs[0].dtype)
     inner, columns = known(r.shape[-2:], "the gradient of qr")
-    gq, gr = (zeros_like(out) if g is None else g for g, out in zip(gs, outs))
+    gq, gr = (zeros_like(out) if g is None else widened(g) for g, out in zip(gs, (q, r)))
     if inner > columns:
-        gq, q = _with_complement(gq, q, columns), q[..., :columns]
-        return _qr_gradient([gq, gr[..., :columns, :]], [q, r[..., :columns, :]])
+        gq, q = _with_complement(gq, q, columns, precision), q[..., :columns]
+        gr, r, inner = gr[..., :columns, :], r[..., :columns, :], columns
+    gr = triu(gr)
     mixed = gr @ adjoint(r) - adjoint(q) @ gq
     if inner == columns:
         upper = _halved_diagonal(triu(mixed))
-        return _right_divide(q @ (upper + adjoint(upper)) + gq, adjoint(r))
-    square = _right_divide(q @ _halved_diagonal(tril(_skew(-mixed))), adjoint(r[..., :inner]))
-    return pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
+        result = _right_divide(q @ (upper + adjoint(upper)) + gq, adjoint(r))
+    else:
+        square = _right_divide(q @ _halved_diagonal(tril(_skew(-mixed))), adjoint(r[..., :inner]))
+        result = pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
+    return nan_where(_is_lost_to_rank(gq, gr, q, r, precision), result)
 
 
 gradient("qr", _qr_gradient)
@@ -160,27 +222,49 @@ def svd(x: Operand, /, full_matrices: bool = True) -> SVDResult:
     return SVDResult(*dispatch("svd", [x], {"full_matrices": bool(full_matrices)}))
 
 
+class _Side:
+    """The left or the right singular vectors, as columns, and their gradient."""
+
+    def __init__(self, basis: Tensor, g: Tensor | None, s: Tensor, rank: int, precision: Precision) -> None:
+        self.vectors = basis[..., :rank]
+        self.outside: Tensor | None = None  # the part of the gradient that the vectors do not span
+        if g is None:
+            self.sizes = zeros_like(s[..., None, :])
+            self.turned = _diagonal_matrix(zeros_like(s))
+            return
+        self.sizes = largest(g[..., :rank], -2)
+        g = _with_complement(g, basis, rank, precision)
+        self.turned = adjoint(self.vectors) @ g
+        if basis.shape[-2] != rank:
+            self.outside = g - self.vectors @ self.turned
+
+
 def _svd_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
-    rank = known(outs[1].shape[-1:], "the gradient of svd")[0]
-    u, s, vh = outs[0][..., :rank], outs[1], outs[2][..., :rank, :]
-    inner = _diagonal_matrix(zeros_like(s) if gs[1] is None else gs[1])
-    by_column, by_row, safe = s[..., None, :], s[..., :, None], where(s == 0, 1, s)
-    outside = []
-    if gs[0] is not None:
-        gu = _with_complement(gs[0], outs[0], rank)
-        turned = adjoint(u) @ gu
-        inner = inner + _over_gaps(_skew(turned) * by_column, s * s)
-        if dtypes.KIND[u.dtype] == "c":
-            inner = inner + _diagonal_matrix(apply("diagonal", _skew(turned)) / (2 * safe))
-        if u.shape[-2] != rank:
-            outside.append(((gu - u @ turned) / safe[..., None, :]) @ vh)
-    if gs[2] is not None:
-        gvh = _with_complement(gs[2].mT, outs[2].mT, rank).mT
-        turned = vh @ adjoint(gvh)
-        inner = inner + _over_gaps(by_row * _skew(turned), s * s)
-        if vh.shape[-1] != rank:
-            outside.append(u @ ((gvh - adjoint(turned) @ vh) / safe[..., :, None]))
-    return sum(outside, u @ inner @ vh)
+    (gu, g_values, gvh), (u, s, vh) = _all_widened(gs), map(widened, outs)
+    (rank,), precision = known(s.shape[-1:], "the gradient of svd"), Precision.of(outs[1].dtype)
+    if gu is None and gvh is None:
+        assert g_values is not None
+        has_null_vectors = _is_complex(u) or u.shape[-2] != vh.shape[-1]
+        inner = _of_values_alone(g_values, s, precision, zero_is_tie=has_null_vectors)
+        return u[..., :rank] @ inner @ vh[..., :rank, :]
+    left = _Side(u, gu, s, rank, precision)
+    right = _Side(adjoint(vh), None if gvh is None else adjoint(gvh), s, rank, precision)
+    sizes, distinct = left.sizes + right.sizes, identity(s) == 0
+    spectrum = Spectrum(s, g_values, sizes, precision)
+    # Only turning both sides together divides by a gap. Turning them against each other is well defined at a tie.
+    together, against = left.turned + right.turned, left.turned - right.turned
+    inner = spectrum.over_gaps(_skew(together) / 2, together, distinct)
+    inner = inner + spectrum.over_sums(_skew(against) / 2, against, True if _is_complex(u) else distinct)
+    if _is_complex(u):
+        inner = nan_where(spectrum.is_significant(imag(_diagonal_row(together)), sizes), inner)
+    if g_values is not None:
+        inner = inner + _diagonal_matrix(g_values)
+    result = left.vectors @ inner @ adjoint(right.vectors)
+    if left.outside is not None:
+        result = result + spectrum.over_values(left.outside) @ adjoint(right.vectors)
+    if right.outside is not None:
+        result = result + left.vectors @ adjoint(spectrum.over_values(right.outside))
+    return result
 
 
 def svdvals(x: Operand, /) -> Tensor:

@@ -14,7 +14,7 @@ from tensorwire.functions.logic import where
 from tensorwire.functions.manipulation import moveaxis, roll
 from tensorwire.functions.statistical import Axes, extreme_gradient, reduce, widened
 from tensorwire.linalg.decompositions import svdvals
-from tensorwire.linalg.solvers import default_cutoff
+from tensorwire.linalg.pseudoinverse import above_cutoff, default_cutoff
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.rules import gradient
@@ -69,17 +69,24 @@ def vector_norm(x: Operand, /, *, axis: Integers | None = None, keepdims: bool =
 
 def _vector_norm_gradient(g: Tensor, x: Tensor, out: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
     if math.isinf(ord):
-        return extreme_gradient(g, abs(x), out, axis, keepdims) * sign(x)
+        magnitudes = abs(x)
+        if dtypes.KIND[x.dtype] == "c":  # two kernels may round a magnitude differently, and then none would match
+            out = vector_norm(magnitudes.detach(), axis=axis, keepdims=keepdims, ord=ord)
+        return extreme_gradient(g, magnitudes, out, axis, keepdims) * sign(x)
+    if ord < 0:  # one zero makes this norm zero, whatever the other elements are
+        g = where(out == 0, 0, g)
     g, norm = restore_axes(g, x, axis, keepdims), restore_axes(where(out == 0, 1, out), x, axis, keepdims)
-    if ord in (0, 1, 2):
-        return g * (x / norm if ord == 2 else sign(x) * ord)
-    return g * sign(x) * (where(x == 0, 1, abs(x)) / norm) ** (ord - 1)
+    if ord == 2:
+        return g * (x / norm)
+    if ord in (0, 1):
+        return g * (sign(x) * ord)
+    return g * sign(x) * (where(x == 0, norm, abs(widened(x))) / norm) ** (ord - 1)
 
 
 gradient("vector_norm", _vector_norm_gradient)
 
 
-def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """A norm of each matrix. `ord` is "fro", "nuc", or 1, 2 or inf with either sign."""
     x = tensor(x)
     check_rank(x._value.spec, 2, what="a matrix")
@@ -87,31 +94,32 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> T
         result = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
         result = statistical.sum(svdvals(widened(x)), -1).astype(dtypes.real_of(dtypes.inexact(x.dtype)), copy=False)
-    elif ord in (1, -1, 2, -2, math.inf, -math.inf):
-        lengths = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
-        result = vector_norm(lengths, axis=-1, ord=math.copysign(math.inf, ord))
+    elif ord in (2, -2):
+        result = vector_norm(svdvals(x), axis=-1, ord=math.copysign(math.inf, float(ord)))
+    elif ord in (1, -1, math.inf, -math.inf):
+        lengths = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
+        result = vector_norm(lengths, axis=-1, ord=math.copysign(math.inf, float(ord)))
     else:
         raise InvalidArgumentError(f"matrix_norm: {brief(ord)} is not a matrix norm")
     return result[..., None, None] if keepdims else result
 
 
-def norm(x: Operand, ord: Any = None, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
+def norm(x: Operand, ord: float | str | None = None, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """As numpy.linalg.norm: a matrix norm if `ord` is given for two axes, and otherwise a vector norm."""
     x = tensor(x)
     axes = tuple(range(x.ndim)) if axis is None else integers(axis)
     if ord is not None and len(axes) != 2 and (len(axes) != 1 or isinstance(ord, str)):
         raise InvalidArgumentError(f"norm: there is no norm of order {brief(ord)} over {len(axes)} axes")
     if ord is None or len(axes) == 1:
-        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else float(ord))
     result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
-    return (
-        restore_axes(result, x, axes, False) if keepdims and result.ndim else result[None, None] if keepdims else result
-    )
+    if not keepdims:
+        return result
+    return restore_axes(result, x, axes, False) if result.ndim else result[None, None]
 
 
-def matrix_rank(x: Operand, /, *, rtol: Any = None) -> Tensor:
+def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest: by default, size times eps."""
     x = tensor(x)
-    values = svdvals(widened(x))
-    cutoff = default_cutoff(x) if rtol is None else rtol[..., None] if getattr(rtol, "ndim", 0) else rtol
-    return statistical.sum(values > values[..., :1] * cutoff, -1, dtype=dtypes.int64)
+    counted = above_cutoff(svdvals(widened(x)), default_cutoff(x) if rtol is None else rtol)
+    return statistical.sum(counted, -1, dtype=dtypes.int64)

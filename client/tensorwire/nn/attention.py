@@ -14,6 +14,7 @@ from tensorwire.functions.statistical import widened
 from tensorwire.nn.activations import softmax_gradient
 from tensorwire.nn.images import tensors
 from tensorwire.nn.layers import dropout
+from tensorwire.nn.naming import stands_for
 from tensorwire.random import next_key
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
@@ -31,6 +32,7 @@ def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x if own == heads else repeat(x, heads // own, axis=-3)
 
 
+@stands_for("attention", "attention_weights", "dropout")
 def scaled_dot_product_attention(
     query: Operand,
     key: Operand,
@@ -46,9 +48,10 @@ def scaled_dot_product_attention(
     A bool mask is true where attention is allowed; a float one is added. `is_causal` lets query i see keys 0 to i.
     `scale` defaults to 1 / sqrt(query.shape[-1]). With `enable_gqa`, key and value may have fewer heads.
     """
-    query, key, value, *masks = map(strong, tensors(query, key, value, *([] if attn_mask is None else [attn_mask])))
+    masks = [] if attn_mask is None else [attn_mask]
+    query, key, value, *masks = map(strong, tensors(query, key, value, *masks))
     for x in query, key, value:
-        check_rank(x._value.spec, 3 if enable_gqa else 2, what="each of the query, key and value")
+        check_rank(x._value.spec, 3 if enable_gqa else 2, what="attention: each of the query, key and value")
     is_complex = value.dtype.kind == "c"
     if enable_gqa and (key.shape[-3] != value.shape[-3] or is_complex):
         key, value = (_with_heads(x, integer(query.shape[-3])) for x in (key, value))
@@ -136,7 +139,8 @@ def _second_gradients(gs: Sequence[Tensor | None], xs: Sequence[Any], attrs: dic
     h_key, h_value = (None if h is None else whole.repeated(h) for h in (h_key, h_value))
     g_weights = whole.dropped(g @ value.mT)
     centred = g_weights - statistical.sum(g_weights * weights, -1, keepdims=True)
-    g_scores, to_g, to_query, to_key, to_weights, to_value = weights * centred, [], [], [], [], None
+    g_scores, to_value = weights * centred, None
+    to_g, to_query, to_key, to_weights = [], [], [], []
     h_scores = [None if h_mask is None else widened(h_mask)]
     if h_query is not None:
         h_scores.append((widened(h_query) @ key.mT) * scale)

@@ -7,6 +7,7 @@ from tensorwire.autograd.shaping import conjugate, expand
 from tensorwire.functions.arguments import Integers, Operand, integer, integers
 from tensorwire.functions.manipulation import pad
 from tensorwire.nn.images import batched, layout_of, tensors
+from tensorwire.nn.naming import stands_for
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
 from tensorwire.tensor.rules import joint_gradient
@@ -21,7 +22,7 @@ def conv2d(
     x: Operand,
     weight: Operand,
     stride: Integers = 1,
-    padding: Integers = 0,
+    padding: Integers | str = 0,
     dilation: Integers = 1,
     groups: int = 1,
     layout: Layout | str | None = None,
@@ -31,14 +32,20 @@ def conv2d(
     """Cross-correlate images with a weight of shape (outputs, channels / groups, height, width), in either layout."""
     if stride is None or getattr(stride, "dtype", dtypes.int64).kind not in "iu":  # PyTorch's order of arguments
         raise InvalidTypeError("conv2d: the third argument is the stride; pass a bias as bias=")
-    geometry = {"stride": integers(stride), "padding": integers(padding), "dilation": integers(dilation)}
-    inputs = [x, weight] if bias is None else [x, weight, bias]
     layout = layout_of(x, layout) if isinstance(x, Tensor) else Layout(layout or "NCHW").value
+    stride, dilation = integers(stride), integers(dilation)
+    if isinstance(padding, str):
+        x, weight = tensors(x, weight)
+        if (x.ndim, weight.ndim) != (4, 4):
+            raise InvalidArgumentError(f"conv2d: images and weight must have 4 axes, not {x.shape} and {weight.shape}")
+        x, padding = _named_padding("conv2d", x, weight.shape[2:], padding, stride, dilation, layout)
+    inputs = [x, weight] if bias is None else [x, weight, bias]
+    geometry = {"stride": stride, "padding": integers(padding), "dilation": dilation}
     return apply("conv2d", *inputs, **geometry, groups=integer(groups), layout=layout)
 
 
 def _named_padding(
-    name: str, x: Tensor, taps: Sizes, padding: str, stride: Sizes, dilation: Sizes
+    name: str, x: Tensor, taps: Sizes, padding: str, stride: Sizes, dilation: Sizes, layout: str = "NCHW"
 ) -> tuple[Tensor, Sizes]:
     """What to pad both sides with. Where "same" needs an odd amount, `x` gets the extra element at its end."""
     if padding == "valid":
@@ -47,9 +54,11 @@ def _named_padding(
         raise InvalidArgumentError(f'{name}: padding is integers, "same" or "valid", not {brief(padding)}')
     if any(step != 1 for step in stride):
         raise InvalidArgumentError(f'{name}: padding="same" needs a stride of 1, not {stride}')
-    totals = [gap * (integer(n) - 1) for n, gap in zip(taps, per_axis(dilation, x.ndim - 2, "dilation", 1))]
+    gaps = per_axis(dilation, x.ndim - 2, f"{name}: dilation", 1)
+    totals = [gap * (integer(n) - 1) for n, gap in zip(taps, gaps)]
     if any(total % 2 for total in totals):
-        x = pad(x, [(0, 0), (0, 0), *((0, total % 2) for total in totals)])
+        spatial = [(0, total % 2) for total in totals]
+        x = pad(x, [(0, 0), (0, 0), *spatial] if layout == "NCHW" else [(0, 0), *spatial, (0, 0)])
     return x, tuple(total // 2 for total in totals)
 
 
@@ -67,6 +76,7 @@ def _convolve(
     return out if x.ndim == out.ndim else out[0]
 
 
+@stands_for("convolution")
 def conv1d(
     input: Operand,
     weight: Operand,
@@ -81,6 +91,7 @@ def conv1d(
     return _convolve("conv1d", 1, input, weight, bias, padding, **attrs)
 
 
+@stands_for("convolution")
 def conv3d(
     input: Operand,
     weight: Operand,
@@ -95,6 +106,7 @@ def conv3d(
     return _convolve("conv3d", 3, input, weight, bias, padding, **attrs)
 
 
+@stands_for("convolution")
 def conv_transpose2d(
     input: Operand,
     weight: Operand,
@@ -141,7 +153,8 @@ def _second_gradients(
         pairs = (h_x, weight), (x, h_weight)
         terms = [apply("convolution", a, b, **attrs) for a, b in pairs if a is not None and b is not None]
         if h_bias is not None:
-            terms.append(expand(h_bias[(..., *(None,) * (g.ndim - 2 if attrs["layout"] == "NCHW" else 0))], x_like))
+            after_channels = g.ndim - 2 if attrs["layout"] == "NCHW" else 0
+            terms.append(expand(h_bias[(...,) + (None,) * after_channels], x_like))
     asked = wanted[1] and h_weight is not None, wanted[2] and h_x is not None
     others = _backward(g, x if h_x is None else h_x, weight if h_weight is None else h_weight, asked, attrs)
     return [sum(terms[1:], terms[0]) if terms else None, *others[:2]]

@@ -9,6 +9,7 @@ from tensorwire.functions.arguments import Integers, Operand, integer, integers,
 from tensorwire.functions.indexing import take
 from tensorwire.functions.manipulation import permute_dims, reshape
 from tensorwire.functions.statistical import cumulative_sum
+from tensorwire.nn.naming import stands_for
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply, dispatch
@@ -119,14 +120,20 @@ gradient("avg_pool2d", _avg_pool_gradient)
 gradient("avg_pool2d_backward", lambda g, attrs: apply("avg_pool2d", g, **attrs))
 
 
-def _new_sizes(name: str, size: Any, rank: int) -> Sizes:
+def _new_sizes(name: str, size: Integers | Sequence[int | None], rank: int) -> Sizes:
     """None keeps a size as it is."""
-    given = list(size) if isinstance(size, list | tuple) else integers(size) * (1 if getattr(size, "ndim", 0) else rank)
+    if isinstance(size, list | tuple):
+        given = tuple(size)
+    elif getattr(size, "ndim", 0):
+        given = integers(size)
+    else:
+        given = integers(size) * rank
     if any(n is not None and integer(n) < 0 for n in given):
         raise InvalidArgumentError(f"{name}: a size cannot be negative: {size}")
     return tuple(KEEP if n is None else integer(n) for n in given)
 
 
+@stands_for("interpolate")
 def adaptive_avg_pool2d(input: Operand, output_size: Integers | Sequence[int | None]) -> Tensor:
     """The means of as many windows as `output_size` says, spread evenly. None keeps a size, as in PyTorch."""
     x, size = tensor(input), _new_sizes("adaptive_avg_pool2d", output_size, 2)
@@ -150,7 +157,8 @@ def interpolate(
     x = tensor(input)
     if mode not in _MODES:
         raise InvalidArgumentError(f"interpolate: the mode must be one of {', '.join(_MODES)}, not {brief(mode)}")
-    (method, rank), attrs = _MODES[mode], dict[str, Any]()
+    method, rank = _MODES[mode]
+    attrs: dict[str, Any] = {}
     if rank is None and align_corners is not None:
         raise InvalidArgumentError(f"interpolate: the mode {mode} has no align_corners")
     if rank not in (None, x.ndim - 2):

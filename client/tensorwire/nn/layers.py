@@ -1,7 +1,5 @@
 """Layers and losses."""
 
-from typing import Any
-
 from tensorwire.autograd.shaping import conjugate, filled
 from tensorwire.functions import statistical
 from tensorwire.functions.arguments import Operand, integer, tensor
@@ -39,7 +37,7 @@ def embedding(ids: Operand, weight: Operand, sparse: bool = False) -> Tensor:
     return apply("embedding", ids, weight, sparse=bool(sparse))
 
 
-def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Any:
+def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Tensor | SelectedRows:
     if not sparse and y_like.shape[0] is not None and dtypes.KIND[g.dtype] == "f":
         return apply("embedding_backward", x, g, rows=y_like.shape[0])
     if not sparse:
@@ -78,7 +76,9 @@ def cross_entropy(
 
 def _cross_entropy_gradient(g: Tensor, x: Tensor, y: Tensor, ignore_index: int, reduction: str) -> Tensor:
     counted, wide = y != ignore_index, dtypes.working(g.dtype)
-    weights = where(counted, g / statistical.sum(counted, dtype=wide) if reduction == "mean" else g, 0)
+    if reduction == "mean":
+        g = g / statistical.sum(counted, dtype=wide)
+    weights = where(counted, g, 0)
     chosen = y[..., None] == arange(x.shape[-1], device=g.place)
     x = where(counted[..., None], widened(x), 0)  # an ignored row may be all -inf, or NaN
     return (softmax(x) - chosen) * weights[..., None]

@@ -1,8 +1,11 @@
 """Normalisation layers. All but `layer_norm` take PyTorch's arguments."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from tensorwire.autograd.shaping import filled
 from tensorwire.functions import statistical
@@ -11,6 +14,7 @@ from tensorwire.functions.creation import asarray, ones_like
 from tensorwire.functions.data_types import finfo
 from tensorwire.functions.statistical import count, var, widened
 from tensorwire.functions.transcendental import sqrt
+from tensorwire.nn.naming import stands_for
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply, dispatch
@@ -18,14 +22,16 @@ from tensorwire.tensor.rules import joint_gradient
 from tensorwire.tensor.scope import no_grad
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.shapes import check_kind, check_rank, known, normal_axes, shapes_agree
 from tensorwire_shared.places import Layout
 
 Axes = tuple[int, ...]
 
 
-def _normalize(x: Tensor, weight: Any, bias: Any, axis: Axes, eps: float, centred: bool = True) -> list[Tensor]:
+def _normalize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: Axes, eps: float, centred: bool = True
+) -> list[Tensor]:
     operands = [x, 1 if weight is None else weight, 0 if bias is None else bias]
     return dispatch("normalize", operands, {"axis": axis, "eps": float(eps), "centred": centred})
 
@@ -46,18 +52,19 @@ def _gradients(
 
 
 def _normalize_gradient(
-    gs: Sequence[Any],
+    gs: Sequence[Tensor | None],
     x: Tensor,
     y: Any,
     likes: Sequence[Like],
     outs: Sequence[Tensor],
     wanted: Sequence[bool],
-    attrs: Any,
+    attrs: dict[str, Any],
 ) -> list[Any]:
-    (g, for_mean, for_variance), found = gs, [None, None, None]
+    (g, for_mean, for_variance), (_, mean, variance) = gs, outs
+    found: list[Tensor | None] = [None, None, None]
     if g is not None:
-        found = _gradients(g, x, y, likes[2], outs[1:], wanted, **attrs)
-    terms = [] if for_variance is None else [2 * for_variance * (x - outs[1])]
+        found = _gradients(g, x, y, likes[2], (mean, variance), wanted, **attrs)
+    terms = [] if for_variance is None else [2 * for_variance * (x - mean)]
     if for_mean is not None and attrs["centred"]:
         terms.append(for_mean * filled("ones", likes[0]))
     for term in terms:
@@ -66,7 +73,9 @@ def _normalize_gradient(
     return found
 
 
-def _second_gradient(gs: Sequence[Any], xs: Sequence[Tensor], outs: Sequence[Tensor], attrs: Any) -> list[Any]:
+def _second_gradient(
+    gs: Sequence[Any], xs: Sequence[Tensor], outs: Sequence[Tensor], attrs: dict[str, Any]
+) -> list[Any]:
     (g, x, mean, variance), axis = map(widened, xs), attrs["axis"]
     h, for_along, for_plain = (0 if each is None else widened(each) for each in gs)
     factor, size = 1 / sqrt(variance + attrs["eps"]), count(x, axis)
@@ -97,13 +106,14 @@ def _layer_norm_gradient(g: Tensor, x: Tensor, y: Any, likes: Sequence[Any], wan
 joint_gradient("layer_norm", _layer_norm_gradient)
 
 
+@stands_for("normalize")
 def rms_norm(input: Operand, normalized_shape: Integers, weight: Operand = None, eps: float | None = None) -> Tensor:
     """Divide by the root mean square over the last axes, which have `normalized_shape`, and then scale.
 
     `eps` defaults to the machine epsilon of the dtype that it is computed in.
     """
     x, shape = tensor(input), integers(normalized_shape)
-    check_kind(x._value.spec, "f")
+    check_kind(x._value.spec, "f", "rms_norm: the input")
     if not shape or not shapes_agree(x.shape[-len(shape) :], shape):
         raise InvalidArgumentError(f"rms_norm: the shape {x.shape} does not end in the normalized_shape {shape}")
     weight = _shaped("rms_norm", "weight", weight, shape, shape, x)
@@ -111,13 +121,13 @@ def rms_norm(input: Operand, normalized_shape: Integers, weight: Operand = None,
     return _like_input(_normalize(x, weight, None, tuple(range(-len(shape), 0)), eps, centred=False)[0], x)
 
 
-def _shaped(name: str, what: str, given: Operand, shape: Axes, target: Axes, near: Tensor) -> Any:
+def _shaped(name: str, what: str, given: Operand, shape: Axes, target: Axes, near: Tensor) -> Tensor | None:
     if given is None:
         return None
-    given = to_tensor(given, near=near)
-    if not shapes_agree(given.shape, shape):
-        raise InvalidArgumentError(f"{name}: the {what} must have the shape {shape}, not {given.shape}")
-    return given if shape == target else apply("reshape", given, shape=target)
+    found = to_tensor(given, near=near)
+    if not shapes_agree(found.shape, shape):
+        raise InvalidArgumentError(f"{name}: the {what} must have the shape {shape}, not {found.shape}")
+    return found if shape == target else apply("reshape", found, shape=target)
 
 
 def _like_input(result: Tensor, x: Tensor) -> Tensor:
@@ -126,11 +136,12 @@ def _like_input(result: Tensor, x: Tensor) -> Tensor:
 
 
 def _channel_axis(name: str, x: Tensor) -> int:
-    check_kind(x._value.spec, "f")
-    check_rank(x._value.spec, 2, what=f"the input of {name}")
+    check_kind(x._value.spec, "f", f"{name}: the input")
+    check_rank(x._value.spec, 2, what=f"{name}: the input")
     return 3 if x.ndim == 4 and x.layout is Layout.NHWC else 1
 
 
+@stands_for("normalize")
 def batch_norm(
     input: Operand,
     running_mean: Operand,
@@ -157,24 +168,31 @@ def batch_norm(
     if not eps >= 0:
         raise InvalidArgumentError(f"batch_norm: eps cannot be negative or NaN: {eps}")
     if not training:
+        assert variance is not None
         factor = (1 if weight is None else widened(weight)) / sqrt(widened(variance) + eps)
         result = (widened(x) - mean) * factor
         return _like_input(result if bias is None else result + bias, x)
     if mean is not None and not all(isinstance(each, Tensor) and dtypes.KIND[each.dtype] == "f" for each in running):
         raise InvalidTypeError("batch_norm: training updates the running statistics, so they must be floating tensors")
+    if mean is not None and not isinstance(momentum, numbers.Real | Tensor | np.ndarray):
+        raise InvalidTypeError(
+            f"batch_norm: momentum must be a number, not {brief(momentum)}; "
+            "for the plain average of the batches, pass 1 / n with the n-th"
+        )
     axes = tuple(n for n in range(x.ndim) if n != axis)
     size = count(x, axes)
     if isinstance(size, int) and size == 1:
         raise InvalidArgumentError(f"batch_norm: training needs more than one value for each channel, not {x.shape}")
-    result, *statistics = _normalize(x, weight, bias, axes, eps)
+    result, batch_mean, batch_variance = _normalize(x, weight, bias, axes, eps)
     if mean is not None and x.size != 0:
         with no_grad():
-            statistics[1] = statistics[1] * (size / (size - 1))
-            for old, new in zip(running, statistics):
+            unbiased = batch_variance * (size / (size - 1))
+            for old, new in zip(running, (batch_mean, unbiased)):
                 old += momentum * (apply("reshape", new, shape=shape) - old)
     return _like_input(result, x)
 
 
+@stands_for("normalize")
 def group_norm(
     input: Operand, num_groups: int, weight: Operand = None, bias: Operand = None, eps: float = 1e-5
 ) -> Tensor:
