@@ -9,13 +9,14 @@ from tensorwire_server.backends.base import Group
 from tensorwire_server.backends.stepwise import peak_bytes, stepwise
 from tensorwire_server.engine.partition import Name, Node
 from tensorwire_server.engine.plans import Plan
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import Spec
 
 _MAX_INTERIM_BYTES = 16 * MIB
 
 
-def fuse(members: Sequence[Node[Name]], wanted: Collection[Name], cache: dict[Any, Plan]) -> Node[Name]:
+def fuse(members: Sequence[Node[Name]], wanted: Collection[Name], cache: Cache[Any, Plan]) -> Node[Name]:
     """One node that computes those of the members' results that are `wanted`."""
     made = [name for member in members for name in member.outputs]
     inputs = dict.fromkeys(name for member in members for name in member.inputs)
@@ -27,9 +28,8 @@ def fuse(members: Sequence[Node[Name]], wanted: Collection[Name], cache: dict[An
         tuple((member.plan, tuple([slots[name] for name in member.inputs])) for member in members),
         tuple([slots[name] for name in outputs]),
     )
-    if key not in cache:
-        cache[key] = _plan(*key, len(inputs))
-    return Node(cache[key], tuple(inputs), outputs, sum(member.weight for member in members))
+    plan = cache.get(key) or cache.put(key, _plan(*key, len(inputs)))
+    return Node(plan, tuple(inputs), outputs, sum(member.weight for member in members))
 
 
 def _plan(members: Sequence[tuple[Plan, tuple[int, ...]]], outputs: tuple[int, ...], count: int) -> Plan:

@@ -12,6 +12,7 @@ from tensorwire_server.engine.plans import Plan, Planner
 from tensorwire_server.engine.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound
+from tensorwire_shared.caches import Cache
 
 
 def schedule(planner: Planner, bound: Bound) -> tuple[list[Node[Hashable]], dict[Hashable, Cell], list[Hashable]]:
@@ -45,7 +46,7 @@ def schedule(planner: Planner, bound: Bound) -> tuple[list[Node[Hashable]], dict
 
 def _fused(nodes: Sequence[Node[Hashable]], results: Sequence[Hashable]) -> list[Node[Hashable]]:
     uses = Counter(itertools.chain(results, *(node.inputs for node in nodes)))
-    cache: dict[Any, Plan] = {}
+    cache: Cache[Any, Plan] = Cache(len(nodes))
 
     def as_one(members: Sequence[Node[Hashable]]) -> Node[Hashable]:
         inside = Counter(name for member in members for name in member.inputs)

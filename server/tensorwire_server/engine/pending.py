@@ -12,6 +12,7 @@ from tensorwire_server.engine.fusion import fuse
 from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell
 from tensorwire_server.engine.partition import SLACK_BYTES, Node, Partition
 from tensorwire_server.engine.plans import Plan
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.instructions import Op
 from tensorwire_shared.specs import Spec
 
@@ -50,7 +51,11 @@ def _stand_in(cell: Cell) -> Cell:
 
 class Pending:
     def __init__(
-        self, executor: Executor, cells: dict[int, Cell], plans: dict[Any, Plan], fail: Callable[[Exception, int], Cell]
+        self,
+        executor: Executor,
+        cells: dict[int, Cell],
+        plans: Cache[Any, Plan],
+        fail: Callable[[Exception, int], Cell],
     ) -> None:
         """`fail` reports an op's error, and gives the cell that stands for its results."""
         self._executor, self._cells, self._plans, self._fail = executor, cells, plans, fail

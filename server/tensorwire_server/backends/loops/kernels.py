@@ -17,6 +17,7 @@ from tensorwire_server.backends.loops.transposed import in_memory_order, is_tran
 from tensorwire_server.backends.reference import Context
 from tensorwire_server.backends.reference.indexing import checked
 from tensorwire_shared import dtypes
+from tensorwire_shared.caches import Cache
 from tensorwire_shared.calls import Call
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.specs import Shape, Spec, spec_of
@@ -41,16 +42,14 @@ def fused(target: Target, group: Group) -> Fused:
     numbers = special_numbers(group)
     tensors = [slot for slot, spec in enumerate(group.inputs) if not spec.weak]
     classifiers = list(numbers.values())
-    variants: dict[tuple[Hashable, ...], Fused] = {}
+    variants: Cache[tuple[Hashable, ...], Fused] = Cache(_MAX_VARIANTS)
 
     def run(operands: Sequence[Any], outs: Sequence[Array | None]) -> Sequence[Array]:
         kinds = [classify(operands[slot]) for slot, classify in classifiers] if classifiers else ()
         key = (*kinds, *[operands[slot].strides for slot in tensors])
         variant = variants.get(key)
         if variant is None:
-            if len(variants) >= _MAX_VARIANTS:
-                variants.clear()
-            variant = variants[key] = _variant(target, group, operands, dict(zip(numbers, kinds)))
+            variant = variants.put(key, _variant(target, group, operands, dict(zip(numbers, kinds))))
         return variant(operands, outs)
 
     return run
