@@ -25,7 +25,7 @@ x = tw.asarray(array)
 assert (x.numpy() == array).all()
 {after}
 """
-AT_ONCE = "import tensorwire.progress; tensorwire.core.progress.DELAY_SECONDS = 0"
+AT_ONCE = "import tensorwire.core.progress; tensorwire.core.progress.DELAY_SECONDS = 0"
 
 
 def script(url, before=AT_ONCE, after=""):

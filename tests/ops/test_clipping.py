@@ -49,7 +49,9 @@ def test_dense_and_sparse_gradients_are_clipped_as_in_pytorch(session, other, na
             np.testing.assert_allclose(norm.numpy(), expected.numpy(), rtol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("float16", 1e4), ("bfloat16", 1e30), ("float32", 1e30), ("float64", 1e200)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float16", 1e4), ("bfloat16", 1e30), ("float32", 1e30), ("float64", 1e200)]
+)
 def test_the_norm_does_not_overflow(dtype, size):
     grads = {"a": tw.asarray([3 * size], dtype), "b": [None, tw.asarray([-4 * size], dtype), tw.zeros(0, dtype)]}
     clipped, norm = optim.clip_by_norm(grads, 1)

@@ -219,7 +219,10 @@ def test_a_redirect_is_named_and_not_followed(proxy, kind, transport, status):
 @pytest.mark.parametrize(("kind", "transport"), [("sessions", "auto"), ("stream", "stream"), ("batches", "http")])
 def test_where_a_redirect_points_is_plain_and_short(proxy, kind, transport, location):
     proxy.refusals[kind] = itertools.repeat((302, {"Location": location}))
-    with pytest.raises(tw.ProtocolError, match="redirects to") as caught, tw.connect(proxy.url, transport=transport) as s:
+    with (
+        pytest.raises(tw.ProtocolError, match="redirects to") as caught,
+        tw.connect(proxy.url, transport=transport) as s,
+    ):
         s.channel.patience = 1
         tw.ones(1).item()
     message = str(caught.value)

@@ -134,7 +134,9 @@ class HttpLink:
     A tunnel buffers a body and is silent until it has passed it on, so bodies grow only while they are answered soon.
     """
 
-    def __init__(self, endpoint: Endpoint, path: str, query: str, silence: float, patience: Callable[[], float]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, path: str, query: str, silence: float, patience: Callable[[], float]
+    ) -> None:
         self.until = 0
         self.reached: float | None = None
         self._endpoint, self._url = separate(endpoint), f"{endpoint.url}{path}/batches?{query}"

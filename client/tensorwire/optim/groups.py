@@ -138,13 +138,11 @@ class ParamGroup(Mapping[str, Any]):
 
     def relies_on(self, name: str) -> bool:
         """Whether the step that is being taken has a switch on, or needs a term. A trace fixes the answer."""
-        if name in self._switches:
-            answer = self._switches[name]
-        else:
-            answer = self._has_used(name) and self.known(name) != 0
         if is_tracing():
             self._traced.add(name)
-        return answer
+        if name in self._switches:
+            return self._switches[name]
+        return self._has_used(name) and self.known(name) != 0
 
     def _values(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         for name in settings:
