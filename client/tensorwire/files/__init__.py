@@ -94,7 +94,8 @@ def _load(file: Path, device: object) -> Any:
 
 def _upload(label: str, archive: Archive, nestings: list[nesting.Nesting], device: object) -> dict[str, Tensor]:
     """A tensor for each name and alias."""
-    aliases, layouts = dict(archive.aliases), {}
+    aliases = dict(archive.aliases)
+    layouts: dict[str, str] = {}
     for described in nestings:
         aliases |= described.aliases
         layouts |= described.layouts

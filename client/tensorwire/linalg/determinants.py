@@ -52,7 +52,8 @@ def _cofactor_gradient(g: Tensor, x: Tensor) -> Tensor:
     row = s[..., None, :]
     is_singular = anywhere(row <= Precision.of(s.dtype).slack * largest(row))
     regular = _cofactor_slope_by_inverse(direction, where(is_singular, identity(x), x))
-    return conjugate(where(is_singular, _cofactor_slope_by_svd(direction, u, s, vh), regular))
+    slope: Tensor = conjugate(where(is_singular, _cofactor_slope_by_svd(direction, u, s, vh), regular))
+    return slope
 
 
 gradient("det", lambda g, x: g[..., None, None] * conjugate(apply("cofactor", x)))

@@ -54,5 +54,5 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     if n == 1:
-        return x.copy()
+        return apply("assign", x)
     return result.astype(x.dtype) if x.dtype in dtypes.HALVES else result
