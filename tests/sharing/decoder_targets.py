@@ -7,13 +7,13 @@ import io
 
 import numpy as np
 
-from tensorwire_server.engine.interpreter import parse_op
 from tensorwire_shared import dtypes, program_file, wire
 from tensorwire_shared.attributes import ELEMENT_KIND, AttrKind, Var
 from tensorwire_shared.binding import bind
 from tensorwire_shared.blocks import Block, Instruction
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import ProtocolError
+from tensorwire_shared.instructions import decode_op
 from tensorwire_shared.ops import OPS
 from tensorwire_shared.program_file import SavedProgram, Slot
 from tensorwire_shared.registry import REQUIRED
@@ -48,10 +48,10 @@ def frames(data):
 def instruction(data):
     """An op's instruction with its call unpacked, and specs in place of the operands' ids."""
     fields = wire.unpack(data)
-    parse_op(fields)
+    decode_op(fields)
     match fields:
         case (call, outputs, *operands):
-            parse_op((wire.pack(call), outputs, *operands))
+            decode_op((wire.pack(call), outputs, *operands))
             specs = [spec_from_wire(operand, symbolic=True) for operand in operands]
             decoded = Call.from_wire(call)
             assert Call.from_wire(wire.unpack(decoded.packed)).packed == decoded.packed
