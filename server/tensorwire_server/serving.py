@@ -14,14 +14,15 @@ from types import FrameType
 import uvicorn
 from threadpoolctl import ThreadpoolController
 
-from tensorwire_server.backends import machine, open_backends
-from tensorwire_server.engine.engine import Engine
+from tensorwire_server.backends import machine
+from tensorwire_server.backends.places import open_backends
 from tensorwire_server.http.app import create_app
 from tensorwire_server.http.guard import single_token
 from tensorwire_server.http.programs import Served
 from tensorwire_server.http.upgrade import UpgradingProtocol
+from tensorwire_server.service.team import Team
 from tensorwire_server.settings import Settings
-from tensorwire_server.team import Team
+from tensorwire_server.worker.engine import Engine
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
 from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_CONNECTIONS, check_name
 

@@ -13,7 +13,7 @@ from msgpack import packb as pack
 import tensorwire as tw
 from rest.raw_client import Client, Posts, Refused, Stream, call, frame
 from servers import ROOT
-from tensorwire_server.engine import controls
+from tensorwire_server.runtime import controls
 
 PAGE = (ROOT / "docs" / "protocol.md").read_text()
 KINDS = {name: int(number) for number, name in re.findall(r"\| (\d+)(?: \|)? `([A-Z0-9]+)`", PAGE)}

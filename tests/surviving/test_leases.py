@@ -69,7 +69,7 @@ def small(place):
     """Its lease is long but its heartbeat quick, so it soon misses a client on the HTTP transport."""
     script = """
 from tensorwire_server.cli import main
-from tensorwire_server.engine.engine import Engine
+from tensorwire_server.worker.engine import Engine
 Engine.heartbeat = property(lambda engine: 1.0, lambda engine, seconds: None)
 main()
 """

@@ -17,7 +17,7 @@ import sys
 sys.path.insert(0, {folder!r})
 from stand_in import Machine, install
 from tensorwire_server.cli import main
-from tensorwire_server.engine import engine
+from tensorwire_server.worker import engine
 
 modules = Machine().modules()
 modules["cupy"].get_default_memory_pool().free_all_blocks = lambda: print("pool emptied", file=sys.stderr)

@@ -4,8 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from tensorwire_server.http import codec, models
+from tensorwire_server.http import codec
 from tensorwire_server.http.context import engine_of, user_of
+from tensorwire_server.worker.rest import models
 from tensorwire_shared import __version__, limits, wire
 from tensorwire_shared.attributes import Attribute, AttrKind
 from tensorwire_shared.errors import UnavailableError

@@ -12,9 +12,10 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from tensorwire_server.engine.engine import Engine
-from tensorwire_server.http import about, codec, models, pages, programs, sessions, status, tensors
+from tensorwire_server.http import about, codec, pages, programs, sessions, status, tensors
 from tensorwire_server.http.guard import PUBLIC_PATHS, Authenticator, Guard
+from tensorwire_server.worker.engine import Engine
+from tensorwire_server.worker.rest import models
 from tensorwire_shared import __version__
 from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, TensorwireError, brief
 from tensorwire_shared.limits import MAX_CONNECTIONS

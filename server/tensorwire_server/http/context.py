@@ -9,11 +9,11 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from tensorwire_server.engine.engine import Engine
-from tensorwire_server.engine.session import Session
-from tensorwire_server.engine.users import User
 from tensorwire_server.http import codec
-from tensorwire_server.http.workspace import Workspace
+from tensorwire_server.runtime.users import User
+from tensorwire_server.worker.engine import Engine
+from tensorwire_server.worker.rest.workspace import Workspace
+from tensorwire_server.worker.session import Session
 from tensorwire_shared.errors import InvalidArgumentError
 
 SessionId = Annotated[str, Path(description="The id from POST /v1/sessions.")]

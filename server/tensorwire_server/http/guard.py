@@ -9,9 +9,9 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tensorwire_server.engine.engine import Engine
-from tensorwire_server.engine.users import User
 from tensorwire_server.http.codec import error_response
+from tensorwire_server.runtime.users import User
+from tensorwire_server.worker.engine import Engine
 from tensorwire_shared.addresses import is_loopback
 from tensorwire_shared.errors import AuthenticationError, ForbiddenError, ProtocolError, TensorwireError, brief
 from tensorwire_shared.wire import PROTOCOL_VERSION

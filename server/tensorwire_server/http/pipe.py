@@ -9,7 +9,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 
-from tensorwire_server.engine.session import Session
+from tensorwire_server.worker.session import Session
 from tensorwire_shared import wire
 from tensorwire_shared.limits import MIB
 

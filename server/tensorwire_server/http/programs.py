@@ -8,14 +8,15 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Request, Response
 from pydantic import BaseModel
 
-from tensorwire_server.engine.engine import Engine
-from tensorwire_server.engine.executor import Executor
-from tensorwire_server.engine.memory import Cell
-from tensorwire_server.engine.programs import define
-from tensorwire_server.engine.users import User
-from tensorwire_server.http import codec, models
+from tensorwire_server.http import codec
 from tensorwire_server.http.context import data_format, engine_of, in_own_session, user_of
-from tensorwire_server.http.workspace import Held, Workspace, joined
+from tensorwire_server.runtime.executor import Executor
+from tensorwire_server.runtime.memory import Cell
+from tensorwire_server.runtime.programs import define
+from tensorwire_server.runtime.users import User
+from tensorwire_server.worker.engine import Engine
+from tensorwire_server.worker.rest import models
+from tensorwire_server.worker.rest.workspace import Held, Workspace, joined
 from tensorwire_shared import wire
 from tensorwire_shared.binding import bind
 from tensorwire_shared.blocks import prune

@@ -5,13 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import StreamingResponse
 
-from tensorwire_server.http import codec, models
+from tensorwire_server.http import codec
 from tensorwire_server.http.about import info_for
 from tensorwire_server.http.context import SessionId, engine_of, session_of, user_of
 from tensorwire_server.http.guard import check_protocol
 from tensorwire_server.http.pipe import Pipe
 from tensorwire_server.http.upgrade import UpgradeResponse
-from tensorwire_server.http.workspace import Workspace
+from tensorwire_server.worker.rest import models
+from tensorwire_server.worker.rest.workspace import Workspace
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError
 from tensorwire_shared.limits import KIB, MIB

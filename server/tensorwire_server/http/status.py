@@ -14,13 +14,13 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorwire_server.engine import published
-from tensorwire_server.engine.engine import Engine
-from tensorwire_server.engine.memory import bytes_by_place
-from tensorwire_server.engine.session import Session
-from tensorwire_server.engine.users import User
 from tensorwire_server.http import codec
 from tensorwire_server.http.context import engine_of, user_of
+from tensorwire_server.runtime import published
+from tensorwire_server.runtime.memory import bytes_by_place
+from tensorwire_server.runtime.users import User
+from tensorwire_server.worker.engine import Engine
+from tensorwire_server.worker.session import Session
 from tensorwire_shared import __version__
 from tensorwire_shared.errors import ForbiddenError, NotFoundError, brief
 

@@ -9,9 +9,10 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from pydantic import RootModel
 from starlette.responses import StreamingResponse
 
-from tensorwire_server.http import codec, models, values
+from tensorwire_server.http import codec
 from tensorwire_server.http.context import SessionId, data_format, in_own_session, in_session, read_for_session
-from tensorwire_server.http.workspace import Held, Workspace, check_on
+from tensorwire_server.worker.rest import models, values
+from tensorwire_server.worker.rest.workspace import Held, Workspace, check_on
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError
 from tensorwire_shared.limits import MAX_BODY_BYTES

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.checks import DeferredChecks, Flag, unheeded
 from tensorwire_server.backends.reference.lowering import lower
-from tensorwire_server.engine.executor import Executor
-from tensorwire_server.engine.memory import Cell
-from tensorwire_server.engine.plans import Plan
+from tensorwire_server.compile.plans import Plan
+from tensorwire_server.runtime.executor import Executor
+from tensorwire_server.runtime.memory import Cell
 from tensorwire_shared.binding import bind
 from tensorwire_shared.calls import Call
 from tensorwire_shared.specs import from_literal

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorwire_server.engine.executor import Executor
-from tensorwire_server.engine.interpreter import Interpreter, Outcome
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell
-from tensorwire_server.engine.users import User
+from tensorwire_server.runtime.executor import Executor
+from tensorwire_server.runtime.interpreter import Interpreter, Outcome
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell
+from tensorwire_server.runtime.users import User
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, SessionLostError, TensorwireError, brief
 from tensorwire_shared.instructions import Reply
@@ -23,7 +23,7 @@ from tensorwire_shared.polling import polling
 from tensorwire_shared.specs import Spec, spec_from_wire
 
 if TYPE_CHECKING:
-    from tensorwire_server.engine.engine import Engine
+    from tensorwire_server.worker.engine import Engine
 
 log = logging.getLogger("tensorwire")
 _EVERYTHING = 1 << 64

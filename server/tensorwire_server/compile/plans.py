@@ -57,7 +57,7 @@ class Planner:
         call = call.at(self.default_place)
         outputs = call.infer(inputs)
         if call.name in ("cond", "while_loop"):
-            from tensorwire_server.engine.programs import control_flow
+            from tensorwire_server.runtime.programs import control_flow
 
             return Plan(call.name, outputs, brief=True, control=control_flow(self, call, inputs, outputs))
         out = outputs[0]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorwire_server.engine.doubts import CERTAIN, Doubt, doubt_in, restore
-from tensorwire_server.engine.executor import Executor, Inherited
-from tensorwire_server.engine.fusion import fuse
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell
-from tensorwire_server.engine.partition import SLACK_BYTES, Node, Partition
-from tensorwire_server.engine.plans import Plan
+from tensorwire_server.compile.fusion import fuse
+from tensorwire_server.compile.partition import SLACK_BYTES, Node, Partition
+from tensorwire_server.compile.plans import Plan
+from tensorwire_server.runtime.doubts import CERTAIN, Doubt, doubt_in, restore
+from tensorwire_server.runtime.executor import Executor, Inherited
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.instructions import Op
 from tensorwire_shared.specs import Spec

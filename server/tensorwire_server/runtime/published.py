@@ -3,15 +3,15 @@
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored
-from tensorwire_server.engine.users import User
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored
+from tensorwire_server.runtime.users import User
 from tensorwire_shared.errors import LimitError, NotFoundError, ProtocolError, brief
 from tensorwire_shared.instructions import Lookup, Publish, Published, Unpack, Unpublish
 from tensorwire_shared.limits import MAX_NAMES, check_name
 from tensorwire_shared.places import CPU
 
 if TYPE_CHECKING:
-    from tensorwire_server.engine.interpreter import Interpreter
+    from tensorwire_server.runtime.interpreter import Interpreter
 
 _BYTES_PER_CELL = 128
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire_server.engine import exchanges
-from tensorwire_server.engine.doubts import verify
-from tensorwire_server.engine.exchanges import Exchange, Journal, exchange_for
-from tensorwire_server.engine.executor import Executor
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Shared, Stored
-from tensorwire_server.engine.optimiser import schedule
-from tensorwire_server.engine.partition import Node
-from tensorwire_server.engine.plans import Plan, Planner
+from tensorwire_server.compile.optimiser import schedule
+from tensorwire_server.compile.partition import Node
+from tensorwire_server.compile.plans import Plan, Planner
+from tensorwire_server.runtime import exchanges
+from tensorwire_server.runtime.doubts import verify
+from tensorwire_server.runtime.exchanges import Exchange, Journal, exchange_for
+from tensorwire_server.runtime.executor import Executor
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Shared, Stored
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound, bind_run
 from tensorwire_shared.blocks import Block

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tensorwire_server.engine.memory import Account, Cell, Pool
+from tensorwire_server.runtime.memory import Account, Cell, Pool
 from tensorwire_shared.places import Place
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from pydantic import RootModel
 
-from tensorwire_server.engine.interpreter import Outcome
-from tensorwire_server.engine.memory import Cell
-from tensorwire_server.engine.session import Session
-from tensorwire_server.http import models, values
+from tensorwire_server.runtime.interpreter import Outcome
+from tensorwire_server.runtime.memory import Cell
+from tensorwire_server.worker.rest import models, values
+from tensorwire_server.worker.session import Session
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.attributes import AttrKind, Var
 from tensorwire_shared.calls import Call

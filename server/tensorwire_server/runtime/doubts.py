@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.checks import Flag, collected
-from tensorwire_server.engine.exchanges import Journal, undo, undo_if
-from tensorwire_server.engine.executor import Executor, Inherited
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored
+from tensorwire_server.runtime.exchanges import Journal, undo, undo_if
+from tensorwire_server.runtime.executor import Executor, Inherited
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored
 from tensorwire_shared.calls import Call
 from tensorwire_shared.instructions import Failure, Op
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from tensorwire_server.backends.base import Group
 from tensorwire_server.backends.stepwise import peak_bytes, stepwise
-from tensorwire_server.engine.partition import Name, Node
-from tensorwire_server.engine.plans import Plan
+from tensorwire_server.compile.partition import Name, Node
+from tensorwire_server.compile.plans import Plan
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import Spec

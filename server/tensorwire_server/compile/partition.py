@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensorwire_server.backends.base import Axes, Backend, Space
-from tensorwire_server.engine.plans import Plan
+from tensorwire_server.compile.plans import Plan
 from tensorwire_shared.limits import MIB
 
 SLACK_BYTES = 4 * MIB  # how much open groups may keep alive that would otherwise have been freed

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorwire_server.backends.base import Backend, check_cancelled
-from tensorwire_server.engine.memory import Account, Arriving, Cell, Shared, Stored
-from tensorwire_server.engine.plans import Plan
-from tensorwire_server.engine.turns import OPS_PER_TURN
+from tensorwire_server.compile.plans import Plan
+from tensorwire_server.runtime.memory import Account, Arriving, Cell, Shared, Stored
+from tensorwire_server.runtime.turns import OPS_PER_TURN
 from tensorwire_shared import errors, wire
 from tensorwire_shared.instructions import Failure
 from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
 from tensorwire_shared.specs import Spec
 
 if TYPE_CHECKING:
-    from tensorwire_server.engine.engine import Engine
-    from tensorwire_server.engine.users import User
+    from tensorwire_server.runtime.users import User
+    from tensorwire_server.worker.engine import Engine
 
 log = logging.getLogger("tensorwire")
 

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tensorwire_server.engine.fusion import fuse
-from tensorwire_server.engine.memory import Cell, number_cell
-from tensorwire_server.engine.partition import Node, Partition
-from tensorwire_server.engine.plans import Plan, Planner
-from tensorwire_server.engine.turns import OPS_PER_TURN
+from tensorwire_server.compile.fusion import fuse
+from tensorwire_server.compile.partition import Node, Partition
+from tensorwire_server.compile.plans import Plan, Planner
+from tensorwire_server.runtime.memory import Cell, number_cell
+from tensorwire_server.runtime.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound
 from tensorwire_shared.caches import Cache

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tensorwire_server.engine import published
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, bytes_by_place
-from tensorwire_server.engine.programs import define
+from tensorwire_server.runtime import published
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, bytes_by_place
+from tensorwire_server.runtime.programs import define
 from tensorwire_shared import instructions, wire
 from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, brief
 from tensorwire_shared.instructions import (
@@ -27,7 +27,7 @@ from tensorwire_shared.limits import MIB
 from tensorwire_shared.specs import spec_from_wire
 
 if TYPE_CHECKING:
-    from tensorwire_server.engine.interpreter import Interpreter
+    from tensorwire_server.runtime.interpreter import Interpreter
 
 
 def run(interpreter: "Interpreter", encoded: Any) -> None:

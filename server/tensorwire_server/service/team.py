@@ -5,8 +5,8 @@ import threading
 from pathlib import Path
 
 from tensorwire_server import users_file
-from tensorwire_server.engine.engine import Engine
-from tensorwire_server.engine.users import User
+from tensorwire_server.runtime.users import User
+from tensorwire_server.worker.engine import Engine
 from tensorwire_shared.errors import TensorwireError
 
 log = logging.getLogger("tensorwire")

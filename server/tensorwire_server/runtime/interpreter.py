@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorwire_server.backends.checks import DeferredChecks
-from tensorwire_server.engine import controls, exchanges
-from tensorwire_server.engine.doubts import Doubts
-from tensorwire_server.engine.executor import Executor, Inherited, can_overwrite
-from tensorwire_server.engine.lookahead import is_last_op, releases_after
-from tensorwire_server.engine.memory import NOT_A_TENSOR, Cell, Stored, number_cell
-from tensorwire_server.engine.pending import Pending, Promised, spec_in
-from tensorwire_server.engine.plans import Plan
-from tensorwire_server.engine.programs import run_program
-from tensorwire_server.engine.turns import OPS_PER_TURN
+from tensorwire_server.compile.plans import Plan
+from tensorwire_server.runtime import controls, exchanges
+from tensorwire_server.runtime.doubts import Doubts
+from tensorwire_server.runtime.executor import Executor, Inherited, can_overwrite
+from tensorwire_server.runtime.lookahead import is_last_op, releases_after
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored, number_cell
+from tensorwire_server.runtime.pending import Pending, Promised, spec_in
+from tensorwire_server.runtime.programs import run_program
+from tensorwire_server.runtime.turns import OPS_PER_TURN
 from tensorwire_shared import wire
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.calls import Call

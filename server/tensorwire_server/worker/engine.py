@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tensorwire_server.backends.base import Backend
 from tensorwire_server.backends.cpu.backend import CpuBackend
-from tensorwire_server.engine.memory import Pool, bytes_by_place
-from tensorwire_server.engine.plans import Planner
-from tensorwire_server.engine.session import Session
-from tensorwire_server.engine.turns import Turns
-from tensorwire_server.engine.users import User
+from tensorwire_server.compile.plans import Planner
+from tensorwire_server.runtime.memory import Pool, bytes_by_place
+from tensorwire_server.runtime.turns import Turns
+from tensorwire_server.runtime.users import User
+from tensorwire_server.worker.session import Session
 from tensorwire_shared.errors import AuthenticationError, LimitError, SessionLostError, UnavailableError, brief
 from tensorwire_shared.instructions import Failure
 from tensorwire_shared.limits import MAX_SESSIONS, format_size

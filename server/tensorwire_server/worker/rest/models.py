@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from tensorwire_server.http.codec import JSON
-from tensorwire_server.http.values import number
+from tensorwire_server.worker.rest.values import number
 from tensorwire_shared import dtypes
 from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.wire import MSGPACK

@@ -1,0 +1,55 @@
+"""Opening the back ends that `--places` asks for."""
+
+import logging
+from collections.abc import Sequence
+
+from tensorwire_server.backends.base import Backend
+from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_server.backends.cuda.backend import GpuBackend, count_gpus
+from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
+from tensorwire_shared.limits import MIB
+from tensorwire_shared.places import CPU, Place
+
+log = logging.getLogger("tensorwire")
+
+
+def open_backends(
+    names: Sequence[str], dask: str | None = None, chunk_bytes: int = 32 * MIB, aten: bool = True
+) -> tuple[dict[Place, Backend], str | None]:
+    """The back ends for `--places`, and the reason why a GPU is not among them, if none is."""
+    problem = "it was not listed in --places"
+    is_auto = [name.lower() for name in names] == ["auto"]
+    if is_auto:
+        try:
+            count = count_gpus()
+        except UnavailableError as error:
+            count, problem = 0, str(error)
+        names = [*(f"gpu:{n}" for n in range(count)), CPU]
+    places = list(dict.fromkeys(map(Place, [*names, *["cluster"] * bool(dask)])))
+    if not places:
+        raise InvalidArgumentError("--places is empty; write auto, or a list such as gpu:0,cpu")
+    backends: dict[Place, Backend] = {}
+    for place in places:
+        if place.kind == "cpu":
+            backends[place] = CpuBackend(place, siblings=sum(other.kind == "cpu" for other in places), aten=aten)
+        elif place.kind == "gpu":
+            try:
+                backends[place] = GpuBackend(place, aten)
+            except UnavailableError as error:
+                if not is_auto:
+                    raise
+                problem = str(error)
+                log.warning("%s; going on without it", problem)
+        else:
+            backends[place] = _open_cluster(place, dask, chunk_bytes)
+    return backends, None if any(place.kind == "gpu" for place in backends) else problem
+
+
+def _open_cluster(place: Place, address: str | None, chunk_bytes: int) -> Backend:
+    if not address:
+        raise InvalidArgumentError("the place cluster needs --dask")
+    try:
+        from tensorwire_server.backends.cluster.backend import ClusterBackend
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"--dask needs Tensorwire's cluster extra, and {error.name} is missing") from None
+    return ClusterBackend(place, address.strip(), chunk_bytes)

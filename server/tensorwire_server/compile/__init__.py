@@ -1,0 +1,1 @@
+"""Plans, the optimiser and fused groups. Nothing here knows of memory or sessions."""

@@ -1,1 +1,0 @@
-"""Sessions, the tensor store and the executor. Nothing here knows HTTP."""

@@ -1,0 +1,1 @@
+"""One user's process: their sessions' sockets, published values and stored programs."""

@@ -1,0 +1,1 @@
+"""The work of the REST routes: decoding a body, issuing its instructions and rendering the reply."""
