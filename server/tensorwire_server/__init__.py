@@ -1,4 +1,4 @@
-"""The Tensorwire server: the engine, its back ends, the HTTP API and the command line."""
+"""The Tensorwire server: a front process for HTTP, and a worker process for each user."""
 
 import os
 

@@ -11,6 +11,10 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def log_session(level: int, id: str, user: str, event: str) -> None:
+    logging.getLogger("tensorwire").log(level, "session %s: %s", id, event, extra={"session": id, "user": user})
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.blocks import Block
-from tensorwire_shared.errors import InvalidTypeError, LimitError, ProgramError, TensorwireError, brief
+from tensorwire_shared.errors import InvalidTypeError, LimitError, OutOfRangeError, ProgramError, TensorwireError, brief
 from tensorwire_shared.limits import MAX_PROGRAM_BYTES, check_name, format_size
 from tensorwire_shared.specs import WEAK, Spec
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY
@@ -114,6 +114,17 @@ def _array(spec: Spec | None, pieces: Any) -> Any:
     array = np.empty(spec.shape, spec.dtype)
     wire.filler(memoryview(piece) for piece in pieces if piece)(wire.bytes_of(array))
     return array
+
+
+def check_host_feed(name: str, declared: Spec, array: Any) -> None:
+    """Host data may be cast to the declared dtype if nothing but a float's precision is lost."""
+    dtype, values = dtypes.as_dtype(array.dtype), dtypes.INTEGER_RANGE.get(declared.dtype)
+    if values and dtypes.KIND[dtype] in "iu" and dtype != declared.dtype and array.size:
+        if int(array.min()) not in values or int(array.max()) not in values:
+            raise OutOfRangeError(f"the feed {name!r} has values that do not fit {declared.dtype}")
+    elif array.size and not dtypes.casts_within_kind(dtype, declared.dtype):
+        raise InvalidTypeError(f"the feed {name!r} must be {declared.dtype}, not {dtype}")
+    check_feed(name, declared, array.shape, declared.dtype)
 
 
 def check_feed(name: str, declared: Spec, shape: tuple[int, ...], dtype: dtypes.DType) -> None:

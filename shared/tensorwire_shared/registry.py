@@ -38,6 +38,7 @@ class Op:
     moves_data: bool = False  # does no arithmetic, so 16-bit floats are not widened for it
     dynamic: bool = False  # the results' sizes depend on the data
     any_place: bool = False  # inputs may be on any places
+    keyed: bool = False  # the inputs after its tensors are a random key
 
     @property
     def arity(self) -> str:

@@ -105,7 +105,11 @@ class Session(Sink):
         self.endpoint, self.wanted_transport, self.server = endpoint, transport, server
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else ''} (pid {os.getpid()} on {socket.gethostname()})"
         try:
-            request = {"mode": "batches", "protocol": PROTOCOL_VERSION, "label": ascii(label)[1:-1][:200]}
+            request = {
+                "mode": "batches",
+                "protocol": PROTOCOL_VERSION,
+                "label": label.encode(errors="replace").decode()[:200],
+            }
             info = endpoint.request("POST", "/v1/sessions", request)
             self.id: str = info["id"]
             self._path = f"/v1/sessions/{self.id}"

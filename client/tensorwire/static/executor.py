@@ -18,9 +18,9 @@ from tensorwire.tensor.ops import moved
 from tensorwire.tensor.scope import entering, no_grad, scope
 from tensorwire.tensor.views import sever, sever_views
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidTypeError, OutOfRangeError, ProgramError, TensorwireError, brief
+from tensorwire_shared.errors import InvalidTypeError, ProgramError, TensorwireError, brief
 from tensorwire_shared.places import Place
-from tensorwire_shared.program_file import Slot, check_feed
+from tensorwire_shared.program_file import Slot, check_feed, check_host_feed
 from tensorwire_shared.specs import Spec
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY
 
@@ -133,7 +133,7 @@ def _parts(name: str, slot: Slot, value: Any) -> list[Any]:
 
 
 def _fed(name: str, declared: Spec, value: Any, session: Session, place: Place) -> Tensor:
-    """Host data is cast if nothing but a float's precision is lost. A tensor must have the declared dtype."""
+    """Host data is cast. A tensor must have the declared dtype."""
     if isinstance(value, Tensor):
         check_feed(name, declared, value.shape, value.dtype)
         return asarray(moved(value, place), layout=declared.layout)
@@ -141,11 +141,5 @@ def _fed(name: str, declared: Spec, value: Any, session: Session, place: Place) 
         array = host_array(value)
     except TensorwireError as error:
         raise type(error)(f"the feed {name!r}: {error}") from None
-    dtype, values = dtypes.as_dtype(array.dtype), dtypes.INTEGER_RANGE.get(declared.dtype)
-    if values and dtypes.KIND[dtype] in "iu" and dtype != declared.dtype and array.size:
-        if int(array.min()) not in values or int(array.max()) not in values:
-            raise OutOfRangeError(f"the feed {name!r} has values that do not fit {declared.dtype}")
-    elif array.size and not dtypes.casts_within_kind(dtype, declared.dtype):
-        raise InvalidTypeError(f"the feed {name!r} must be {declared.dtype}, not {dtype}")
-    check_feed(name, declared, array.shape, declared.dtype)
+    check_host_feed(name, declared, array)
     return Tensor(transfer.upload(session, array, declared.shaped(array.shape).at(place)))

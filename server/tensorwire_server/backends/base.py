@@ -1,4 +1,4 @@
-"""What the engine needs from a place."""
+"""What the runtime needs from a place."""
 
 import contextlib
 import math
@@ -101,6 +101,13 @@ class Backend:
         """The default memory limit. It is asked for now and then, and the limit follows if `can_grow`."""
         raise NotImplementedError
 
+    def own_bytes(self) -> int:
+        """What a process takes of a device by opening it."""
+        return 0
+
+    def confine(self, nbytes: int) -> None:
+        """Have the allocator refuse to grow far past this, whatever kernels have estimated."""
+
     def supports(self, name: str) -> bool:
         return True
 
@@ -195,6 +202,3 @@ class Backend:
     def is_fatal(self, error: BaseException) -> bool:
         """Whether the error leaves the device unusable until the process restarts."""
         return False
-
-    def close(self) -> None:
-        """Stop whatever the back end started."""

@@ -7,16 +7,24 @@ from tensorwire_server.backends.base import Backend
 from tensorwire_server.backends.cpu.backend import CpuBackend
 from tensorwire_server.backends.cuda.backend import GpuBackend, count_gpus
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
-from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import CPU, Place
 
 log = logging.getLogger("tensorwire")
 
 
+class UnusableDevice(Exception):
+    def __init__(self, place: Place, cause: str) -> None:
+        super().__init__(cause)
+        self.place = place
+
+
 def open_backends(
-    names: Sequence[str], dask: str | None = None, chunk_bytes: int = 32 * MIB, aten: bool = True
+    names: Sequence[str], dask: str | None, chunk_bytes: int, aten: bool, is_first: bool
 ) -> tuple[dict[Place, Backend], str | None]:
-    """The back ends for `--places`, and the reason why a GPU is not among them, if none is."""
+    """The back ends for `--places`, and the reason why a GPU is not among them, if none is.
+
+    A server does not start without its cluster, but one that is running goes on.
+    """
     problem = "it was not listed in --places"
     is_auto = [name.lower() for name in names] == ["auto"]
     if is_auto:
@@ -37,19 +45,19 @@ def open_backends(
                 backends[place] = GpuBackend(place, aten)
             except UnavailableError as error:
                 if not is_auto:
-                    raise
+                    raise UnusableDevice(place, str(error)) from None
                 problem = str(error)
                 log.warning("%s; going on without it", problem)
         else:
-            backends[place] = _open_cluster(place, dask, chunk_bytes)
+            backends[place] = _open_cluster(place, dask, chunk_bytes, is_first)
     return backends, None if any(place.kind == "gpu" for place in backends) else problem
 
 
-def _open_cluster(place: Place, address: str | None, chunk_bytes: int) -> Backend:
+def _open_cluster(place: Place, address: str | None, chunk_bytes: int, is_required: bool) -> Backend:
     if not address:
         raise InvalidArgumentError("the place cluster needs --dask")
     try:
         from tensorwire_server.backends.cluster.backend import ClusterBackend
     except ModuleNotFoundError as error:
         raise UnavailableError(f"--dask needs Tensorwire's cluster extra, and {error.name} is missing") from None
-    return ClusterBackend(place, address.strip(), chunk_bytes)
+    return ClusterBackend(place, address, chunk_bytes, is_required)

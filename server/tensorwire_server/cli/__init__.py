@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(admin.status)
 app.add_typer(admin.sessions, name="sessions")
+app.add_typer(admin.workers, name="workers")
 app.command()(admin.unpublish)
 app.add_typer(tokens.app, name="token")
 

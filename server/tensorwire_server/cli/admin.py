@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import ssl
 import sys
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, Sessio
 from tensorwire_shared.limits import format_size
 
 sessions = typer.Typer(help="Manage a running server's sessions.", no_args_is_help=True)
+workers = typer.Typer(help="Manage the processes in which users' work runs.", no_args_is_help=True)
 _LOCAL = f"http://127.0.0.1:{DEFAULT_PORT}"
 _PATIENCE_SECONDS = 30
 Url = Annotated[str, typer.Option("--url", metavar="URL", envvar="TENSORWIRE_URL", help="The server.")]
@@ -75,7 +77,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     url_option: Annotated[str, typer.Option("--url", hidden=True)] = "",  # as the other commands spell it
 ) -> None:
-    """Show a server's places, memory, sessions and published tensors."""
+    """Show a server's places, and who holds their memory."""
     url = url_option or url
     state = _request("GET", url, token, "/v1/status", "places")
     if as_json:
@@ -83,6 +85,8 @@ def status(
         return
     viewer = repr(state["user"]) + " (admin)" * state["admin"]
     print(f"Tensorwire {state['version']} at {parse_address(url).url}, as {viewer}\n")
+    for line in _warnings(state):
+        print(one_line(line), end="\n\n")
     sizes = ("used", "limit", "your_used", "your_limit")
     print_table(
         "PLACE USED LIMIT YOURS YOUR_LIMIT DEVICE",
@@ -92,25 +96,26 @@ def status(
     print_table(
         "SESSION USER STATE AGE TENSORS MEMORY OPS CLIENT",
         [
-            (
-                s["id"],
-                s["user"],
-                s["state"],
-                _age(s["age"]),
-                s["tensors"],
-                format_size(s["bytes"]),
-                s["ops"],
-                s["label"],
-            )
+            (s["id"], s["user"], s["state"], _age(s["age"]), s["tensors"], _memory(s), s["ops"], s["label"])
             for s in state["sessions"]
         ],
     )
-    if state["published"]:
+    for key, title in ("published", "PUBLISHED"), ("programs", "PROGRAM"):
+        if rows := [(p["name"], p["user"], _age(p["age"]), p["tensors"], _memory(p)) for p in state.get(key, ())]:
+            print()
+            print_table(f"{title} USER AGE TENSORS MEMORY", rows)
+    if rows := [(w["pid"], w["user"], w["state"], _age(w["age"]), _memory(w)) for w in state.get("workers", ())]:
         print()
-        print_table(
-            "PUBLISHED USER AGE TENSORS MEMORY",
-            [(p["name"], p["user"], _age(p["age"]), p["tensors"], format_size(p["bytes"])) for p in state["published"]],
-        )
+        print_table("WORKER USER STATE AGE OTHER_MEMORY", rows)
+
+
+def _memory(row: dict[str, Any]) -> str:
+    return format_size(row["bytes"])
+
+
+def _warnings(state: dict[str, Any]) -> list[str]:
+    stopping = ["The server is shutting down."] if state.get("state") == "stopping" else []
+    return stopping + [f"{p['place']} is unusable: {p['problem']}" for p in state["places"] if p.get("problem")]
 
 
 @sessions.command()
@@ -128,8 +133,27 @@ def close(
         except SessionLostError as error:  # one that has ended by itself must not spare the rest
             print(f"tensorwire: {one_line(str(error))}", file=sys.stderr)
             missed = True
+    for row in _request("GET", url, token, "/v1/status", "places")["sessions"]:
+        if row["state"] == "closing" and row["id"] in map(str.strip, ids):
+            command = f"tensorwire workers stop --user={shlex.quote(one_line(row['user']))}"
+            print(
+                f"{row['id']} keeps its memory until its kernel ends, which is within seconds if its user holds "
+                f"nothing else. `{command}` ends it now, with all their work."
+            )
     if missed:
         raise typer.Exit(1)
+
+
+@workers.command()
+def stop(
+    user: Annotated[str, typer.Option(help="Whose it is, for an admin.", show_default=False)] = "",
+    url: Url = _LOCAL,
+    token: Token = "",
+) -> None:
+    """End a worker, even in the middle of a kernel. Its user's sessions, published names and programs end with it."""
+    lost = _request("DELETE", url, token, "/v1/worker" + (f"?user={_segment(user)}" if user else ""), "sessions")
+    counts = ", ".join(f"{key}: {lost[key]}" for key in ("sessions", "published", "programs"))
+    print(f"stopped the worker of {lost['user']!r} ({counts})")
 
 
 def unpublish(

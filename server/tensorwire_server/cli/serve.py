@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorwire_server.service.process import WorkerProcess
+
 
 def _flag(metavar: str, help: str) -> Any:
     return typer.Option(None, metavar=metavar, help=help, show_default=False)
@@ -34,6 +36,7 @@ def serve(
     with_parent: bool = typer.Option(False, hidden=True),
 ) -> None:
     """Run a server. Each option is also a variable, such as TENSORWIRE_MEMORY_LIMIT."""
+    first = WorkerProcess()  # it loads its libraries while this process loads its own
     # Imported here, so that the other commands start quickly.
     from tensorwire_server import logs, serving
     from tensorwire_server.settings import load_settings
@@ -44,4 +47,4 @@ def serve(
             os.environ.pop(f"TENSORWIRE_{name}", None)
     settings = load_settings({**context.params, "program": program or None, "with_parent": None})
     logs.configure(settings.log_format, quiet=with_parent)
-    serving.serve(settings, with_parent)
+    serving.serve(settings, with_parent, first)

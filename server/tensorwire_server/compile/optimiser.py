@@ -7,17 +7,15 @@ from typing import Any
 
 from tensorwire_server.compile.fusion import fuse
 from tensorwire_server.compile.partition import Node, Partition
-from tensorwire_server.compile.plans import Plan, Planner
-from tensorwire_server.runtime.memory import Cell, number_cell
-from tensorwire_server.runtime.turns import OPS_PER_TURN
+from tensorwire_server.compile.plans import MAX_QUICK_RUN, Plan, Planner
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound
 from tensorwire_shared.caches import Cache
 
 
-def schedule(planner: Planner, bound: Bound) -> tuple[list[Node[Hashable]], dict[Hashable, Cell], list[Hashable]]:
-    """The nodes in order, the cells of the program's literal numbers, and the results."""
-    constants: dict[Hashable, Cell] = {}
+def schedule(planner: Planner, bound: Bound) -> tuple[list[Node[Hashable]], dict[Hashable, Any], list[Hashable]]:
+    """The nodes in order, the program's literal numbers, and the results."""
+    constants: dict[Hashable, Any] = {}
     plans: dict[tuple[Any, ...], Plan] = {}
     computed: dict[tuple[Any, ...], tuple[int, ...]] = {}
     same_as: dict[int, int] = {}
@@ -26,7 +24,7 @@ def schedule(planner: Planner, bound: Bound) -> tuple[list[Node[Hashable]], dict
         if isinstance(operand, int):
             return same_as.get(operand, operand)
         literal = wire.pack(operand)  # its encoding tells 1 from 1.0, and 0.0 from -0.0
-        constants[literal] = number_cell(operand)
+        constants[literal] = operand
         return literal
 
     nodes: list[Node[Hashable]] = []
@@ -74,7 +72,7 @@ def _quick_runs(nodes: Iterable[Node[Hashable]]) -> Iterator[list[Node[Hashable]
         joins = plan.quick and not plan.donors
         # A view, or arithmetic on bare numbers, should not cut a run in two.
         goes_first = (plan.outputs[0].weak or (plan.brief and plan.view is not None)) and made.isdisjoint(node.inputs)
-        if run and not goes_first and not (joins and plan.backend is run[0].plan.backend and len(run) < OPS_PER_TURN):
+        if run and not goes_first and not (joins and plan.backend is run[0].plan.backend and len(run) < MAX_QUICK_RUN):
             yield run
             run, made = [], set()
         if joins:

@@ -1,8 +1,8 @@
 """A plan: everything about running a call that depends only on its operands' specs. Plans are cached."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from tensorwire_server.backends.base import Array, Backend, Fused, Kernel
 from tensorwire_server.backends.cpu.backend import CpuBackend
@@ -14,6 +14,8 @@ from tensorwire_shared.specs import Spec
 _HOST = CpuBackend(CPU)  # for arithmetic on bare numbers
 # Fused, a result needs no memory, so nothing else would refuse a broadcast that takes days to go through.
 _MAX_FUSED_ELEMENTS = 1 << 36
+LABEL_BYTES = 64
+MAX_QUICK_RUN = 256  # small ops that run with no bookkeeping between them
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +37,10 @@ class Plan:
     interim: "Plan | None" = None  # a group's ops one by one, which give the same bits with nothing new to compile
     interim_runs: int = 0  # how many more times an eager batch should use that
     control: Callable[..., Any] | None = None  # runs instead of `fn`, on the executor and cells
+    label: bytes = field(init=False)  # its name at a fixed length, to leave where another process can read it
+
+    def __post_init__(self) -> None:
+        self.label = self.name.encode()[:LABEL_BYTES].ljust(LABEL_BYTES, b"\0")
 
     @property
     def only_follows(self) -> bool:
@@ -42,10 +48,17 @@ class Plan:
         return self.quick or self.view is not None
 
 
+# Makes the `control` of a branch or a loop, from its call and the specs of its inputs and outputs.
+ControlFlow: TypeAlias = Callable[["Planner", Call, Sequence[Spec], Sequence[Spec]], Callable[..., Any]]
+
+
 class Planner:
-    def __init__(self, backends: Mapping[Place, Backend], gpu_problem: str | None, optimise: bool) -> None:
+    def __init__(
+        self, backends: Mapping[Place, Backend], gpu_problem: str | None, optimise: bool, control_flow: ControlFlow
+    ) -> None:
         self.backends, self.gpu_problem, self.optimise = backends, gpu_problem, optimise
         self.default_place = next(iter(backends))
+        self._control_flow = control_flow
 
     def backend(self, place: Place | None) -> Backend:
         place = place or self.default_place
@@ -57,9 +70,7 @@ class Planner:
         call = call.at(self.default_place)
         outputs = call.infer(inputs)
         if call.name in ("cond", "while_loop"):
-            from tensorwire_server.runtime.programs import control_flow
-
-            return Plan(call.name, outputs, brief=True, control=control_flow(self, call, inputs, outputs))
+            return Plan(call.name, outputs, brief=True, control=self._control_flow(self, call, inputs, outputs))
         out = outputs[0]
         backend = _HOST if out.weak else self.backend(out.place)
         if call.name == "copy_to" and inputs[0].place != out.place:

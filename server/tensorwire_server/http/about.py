@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from tensorwire_server.http import codec
-from tensorwire_server.http.context import engine_of, user_of
+from tensorwire_server.http.context import service_of, user_of
 from tensorwire_server.worker.rest import models
 from tensorwire_shared import __version__, limits, wire
 from tensorwire_shared.attributes import Attribute, AttrKind
@@ -18,29 +18,30 @@ _LIMITS = {name.lower(): value for name, value in vars(limits).items() if name.s
 
 
 def info_for(request: Request) -> dict[str, Any]:
-    engine, user = engine_of(request), user_of(request)
-    places = []
-    for place, backend in engine.planner.backends.items():
-        sources, aten_problem = backend.sources()
-        places.append(
-            {
-                "place": str(place),
-                "description": engine.descriptions[place],
-                "kernels": sources,
-                "aten_problem": aten_problem,
-                "memory_limit": user.accounts[place].limit,
-                "unsupported": [name for name in OPS if not backend.supports(name)],
-            }
-        )
+    service, user = service_of(request), user_of(request)
+    facts, worker = service.workers.facts, service.workers.of(user)
+    # A worker finds out only on first need whether PyTorch can be loaded.
+    found = worker.facts.places if worker is not None and worker.facts is not None else facts.places
+    places = [
+        {
+            "place": str(place),
+            "description": found[place].description,
+            "kernels": found[place].kernels,
+            "aten_problem": found[place].aten_problem,
+            "memory_limit": service.limit(user, place),
+            "unsupported": found[place].unsupported,
+        }
+        for place in facts.served
+    ]
     return {
         "version": __version__,
         "protocol": wire.PROTOCOL_VERSION,
         "user": user.name,
         "admin": user.admin,
         "places": places,
-        "gpu_problem": engine.planner.gpu_problem,
-        "lease": engine.lease,
-        "heartbeat": engine.heartbeat,
+        "gpu_problem": facts.gpu_problem,
+        "lease": service.lease,
+        "heartbeat": service.heartbeat,
         "limits": _LIMITS,
     }
 
@@ -67,7 +68,7 @@ def _schema(param: Param) -> dict[str, Any]:
 @router.get("/v1/ops", response_model=models.OpList)
 async def list_ops(request: Request) -> Response:
     """Every op, with its attributes and the places that run it."""
-    backends = engine_of(request).planner.backends
+    facts = service_of(request).workers.facts
     ops = [
         {
             "name": name,
@@ -75,7 +76,7 @@ async def list_ops(request: Request) -> Response:
             "min_inputs": op.min_inputs,
             "max_inputs": op.max_inputs,
             "attrs": {key: _schema(param) for key, param in op.params.items()},
-            "places": [str(place) for place, backend in backends.items() if backend.supports(name)],
+            "places": [str(place) for place in facts.served if name not in facts.places[place].unsupported],
         }
         for name, op in sorted(OPS.items())
     ]
@@ -93,7 +94,6 @@ async def alive(request: Request) -> Response:
 @router.get("/readyz", response_model=models.Probe, responses={503: {"model": models.Error}})
 async def ready(request: Request) -> Response:
     """Fails once the server is shutting down, or a device has become unusable."""
-    engine = engine_of(request)
-    if engine.fatal or engine.draining:
-        raise UnavailableError("a device is unusable" if engine.fatal else "the server is shutting down")
+    if problem := service_of(request).problem:
+        raise UnavailableError(problem)
     return codec.respond(request.headers, {"status": "ok"})

@@ -1,34 +1,23 @@
 """The application: routers, error replies and the OpenAPI document."""
 
-import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator
 from typing import Any
 
-import anyio.to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from tensorwire_server.http import about, codec, pages, programs, sessions, status, tensors
+from tensorwire_server.http import about, codec, metrics, pages, programs, sessions, status, tensors
 from tensorwire_server.http.guard import PUBLIC_PATHS, Authenticator, Guard
-from tensorwire_server.worker.engine import Engine
-from tensorwire_server.worker.rest import models
+from tensorwire_server.service.service import Service
+from tensorwire_server.worker.rest import bodies, models
 from tensorwire_shared import __version__
 from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, TensorwireError, brief
-from tensorwire_shared.limits import MAX_CONNECTIONS
 from tensorwire_shared.wire import MSGPACK
 
 _DESCRIPTION = "Tensors live, and kernels run, on this server. Bodies are JSON or msgpack, by Content-Type and Accept."
-
-
-@contextlib.asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # Each running request has a thread, or a few long kernels would hold up everyone.
-    anyio.to_thread.current_default_thread_limiter().total_tokens = MAX_CONNECTIONS
-    yield
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -39,30 +28,29 @@ async def _on_error(request: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):
-        error = codec.invalid(error.errors())
+        error = bodies.invalid(error.errors())
     assert isinstance(error, TensorwireError)
     return codec.error_response(error, request.headers)
 
 
-def create_app(engine: Engine, authenticate: Authenticator | None) -> FastAPI:
+def create_app(service: Service, authenticate: Authenticator | None) -> FastAPI:
     app = FastAPI(
         title="Tensorwire",
         version=__version__,
-        lifespan=_lifespan,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,  # a redirect would lose a proxy's path prefix, and curl shows it as no answer at all
         responses={"4XX": {"model": models.Error, "description": "The request is at fault."}},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.engine = engine
-    for module in tensors, programs, sessions, status, about, pages:
+    app.state.service = service
+    for module in tensors, programs, sessions, status, metrics, about, pages:
         app.include_router(module.router)
     for kind in TensorwireError, HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _on_error)
-    app.add_middleware(Guard, engine=engine, authenticate=authenticate)
+    app.add_middleware(Guard, service=service, authenticate=authenticate)
     app.state.http_errors = Counter()
-    app.add_middleware(status.CountErrors, counts=app.state.http_errors)
+    app.add_middleware(metrics.CountErrors, counts=app.state.http_errors)
     app.openapi = lambda: _openapi(app, authenticate is not None)  # type: ignore[method-assign]
     return app
 
@@ -82,7 +70,7 @@ def _openapi(app: FastAPI, needs_token: bool) -> dict[str, Any]:
                 if needs_token and path not in PUBLIC_PATHS:
                     operation["security"] = [{"token": []}]
                 for response in operation["responses"].values():
-                    if codec.JSON in response.get("content", {}):
-                        response["content"][MSGPACK] = response["content"][codec.JSON]
+                    if bodies.JSON in response.get("content", {}):
+                        response["content"][MSGPACK] = response["content"][bodies.JSON]
         app.openapi_schema = document
     return app.openapi_schema

@@ -1,24 +1,19 @@
-"""Request and reply bodies, in JSON or msgpack."""
+"""Formats as headers name them, and the small bodies that the front process reads and writes itself."""
 
 import asyncio
-import contextlib
-import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tensorwire_shared import wire
-from tensorwire_shared.errors import InvalidArgumentError, LimitError, OutOfMemoryError, ProtocolError, TensorwireError
-from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_BODY_BYTES, MAX_JSON_BYTES, MIB, format_size
-from tensorwire_shared.places import CPU
+from tensorwire_server.worker.rest import bodies
+from tensorwire_shared.errors import LimitError, ProtocolError, TensorwireError
+from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_BODY_BYTES, MAX_JSON_BYTES, format_size
 
-JSON = "application/json"
-NPY = "application/x-npy"
 _WEIGHT = re.compile(r";\s*q=([01](?:\.[0-9]*)?)")
 _M = TypeVar("_M", bound=BaseModel)
 
@@ -39,9 +34,8 @@ def weight(headers: Headers, word: str) -> float:
 
 
 def respond(headers: Headers, content: Any, status: int = 200) -> Response:
-    if wants_msgpack(headers):
-        return Response(wire.pack(content), status, media_type=wire.MSGPACK)
-    return Response(json.dumps(content, allow_nan=False, separators=(",", ":")), status, media_type=JSON)
+    data, media_type = bodies.encode(content, wants_msgpack(headers))
+    return Response(data, status, media_type=media_type)
 
 
 def error_response(error: TensorwireError, headers: Headers | None = None, status: int | None = None) -> Response:
@@ -54,64 +48,36 @@ def error_response(error: TensorwireError, headers: Headers | None = None, statu
     return response
 
 
-async def read_body(request: Request, limit: int = MAX_BODY_BYTES, on_chunk: Callable[[], object] = bool) -> bytearray:
-    """The whole body. Past its first MiB it counts against the user's host memory until the reply has been sent."""
-    too_long = LimitError(f"this request's body may take {format_size(limit)}; the SDK uploads tensors of any size")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_long
-    body, chunks = bytearray(), request.stream()
-    while (chunk := await _next_chunk(chunks)) is not None:
-        if len(body) + len(chunk) > limit:
-            raise too_long
-        if len(body) > MIB:
-            request.state.cleanup.enter_context(charged(request, len(chunk)))
-        body += chunk
-        on_chunk()
-    return body
-
-
-async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes | None:
-    try:
-        async with asyncio.timeout(IDLE_CONNECTION_SECONDS):
-            return await anext(chunks, None)
-    except TimeoutError:
-        raise ProtocolError(f"nothing of the body arrived for {IDLE_CONNECTION_SECONDS} seconds") from None
-
-
-@contextlib.contextmanager
-def charged(request: Request, nbytes: int) -> Iterator[None]:
-    account = request.state.user.accounts[CPU]
-    if not account.reserve(nbytes):
-        raise OutOfMemoryError(f"out of memory on cpu: the request does not fit your {format_size(account.limit)}")
-    try:
-        yield
-    finally:
-        account.charge(-nbytes)
-
-
 def document_limit(headers: Headers) -> int:
     return MAX_BODY_BYTES if sends_msgpack(headers) else MAX_JSON_BYTES
 
 
-async def read_document(request: Request) -> bytearray:
-    return await read_body(request, document_limit(request.headers))
+def check_length(request: Request, limit: int, received: int = 0) -> None:
+    if max(received, int(request.headers.get("content-length", 0))) > limit:
+        raise LimitError(f"this request's body may take {format_size(limit)}; the SDK uploads tensors of any size")
 
 
-def parse(headers: Headers, body: bytearray, model: type[_M]) -> _M:
-    """Any body that is not declared as msgpack is read as JSON, so curl needs no header. An empty one is `{}`."""
+async def chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+    """The body, in pieces of which none is empty."""
+    check_length(request, limit)
+    received, stream = 0, request.stream()
+    while chunk := await _next_chunk(stream):
+        received += len(chunk)
+        check_length(request, limit, received)
+        yield chunk
+
+
+async def _next_chunk(stream: AsyncIterator[bytes]) -> bytes | None:
     try:
-        document = {} if not body else wire.unpack(body) if sends_msgpack(headers) else json.loads(body)
-        return model.model_validate(document)
-    except ValidationError as error:
-        raise invalid(error.errors()) from None
-    except TensorwireError:
-        raise
-    except RecursionError:
-        raise LimitError("the body is nested too deeply") from None
-    except ValueError as error:
-        raise ProtocolError(f"the body is not valid JSON: {error}") from None
+        async with asyncio.timeout(IDLE_CONNECTION_SECONDS):
+            return await anext(stream, None)
+    except TimeoutError:
+        raise ProtocolError(f"nothing of the body arrived for {IDLE_CONNECTION_SECONDS} seconds") from None
 
 
-def invalid(problems: Any) -> InvalidArgumentError:
-    first = problems[0]
-    return InvalidArgumentError(f"{'.'.join(map(str, first['loc']))[:200] or 'the body'}: {first['msg'][:200]}")
+async def read_body(request: Request, limit: int) -> bytes:
+    return b"".join([chunk async for chunk in chunks(request, limit)])
+
+
+async def read_model(request: Request, limit: int, model: type[_M]) -> _M:
+    return bodies.parse(await read_body(request, limit), sends_msgpack(request.headers), model)

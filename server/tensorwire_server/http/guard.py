@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tensorwire_server.http.codec import error_response
-from tensorwire_server.runtime.users import User
-from tensorwire_server.worker.engine import Engine
+from tensorwire_server.service.records import User
+from tensorwire_server.service.service import Service
 from tensorwire_shared.addresses import is_loopback
 from tensorwire_shared.errors import AuthenticationError, ForbiddenError, ProtocolError, TensorwireError, brief
 from tensorwire_shared.wire import PROTOCOL_VERSION
@@ -23,14 +23,14 @@ DEFAULT_USER = "default"
 Authenticator = Callable[[str], User | None]  # from a token
 
 
-def default_user(engine: Engine) -> User:
-    user = engine.user(DEFAULT_USER)
+def default_user(service: Service) -> User:
+    user = service.user(DEFAULT_USER)
     user.admin = True
     return user
 
 
-def single_token(engine: Engine, token: str) -> Authenticator:
-    user = default_user(engine)
+def single_token(service: Service, token: str) -> Authenticator:
+    user = default_user(service)
     return lambda given: user if hmac.compare_digest(given.encode(), token.encode()) else None
 
 
@@ -43,9 +43,9 @@ def _address(text: str) -> tuple[str, int | None]:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, engine: Engine, authenticate: Authenticator | None) -> None:
+    def __init__(self, app: ASGIApp, service: Service, authenticate: Authenticator | None) -> None:
         self._app, self._authenticate = app, authenticate
-        self._anyone = None if authenticate else default_user(engine)
+        self._anyone = None if authenticate else default_user(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -80,7 +80,10 @@ class Guard:
             return self._anyone
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not token.strip():
-            raise AuthenticationError("this server needs a token: set TENSORWIRE_TOKEN, or send Authorization: Bearer")
+            raise AuthenticationError(
+                "this server needs a token: set TENSORWIRE_TOKEN, send Authorization: Bearer, "
+                "or press Authorize in /docs"
+            )
         user = self._authenticate(token.strip())
         if user is None:
             raise AuthenticationError("the token is wrong, or has been revoked")

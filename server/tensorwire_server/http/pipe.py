@@ -1,6 +1,6 @@
 """The HTTP transport's stand-in for a connection: requests write to, and read from, one end of a socket pair.
 
-The session serves the other end as it would a stream, so both transports share every rule. No request is held for
+The worker serves the other end as it would a stream, so both transports share every rule. No request is held for
 longer than `POLL_SECONDS` without progress, so neither a proxy nor the client times out on a long kernel.
 """
 
@@ -9,34 +9,37 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 
-from tensorwire_server.worker.session import Session
 from tensorwire_shared import wire
 from tensorwire_shared.limits import MIB
 
 POLL_SECONDS = 2
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
+    return ends
+
+
 class Pipe(asyncio.StreamReaderProtocol):
-    def __init__(self, session: Session, number: int) -> None:
+    def __init__(self, sock: socket.socket, number: int, heartbeat: float) -> None:
         self._reader = asyncio.StreamReader(MIB)
         super().__init__(self._reader)
         self.number, self.offset, self.ended = number, 0, False
         self._replied = 0  # the last batch whose reply has begun
         self._following = 0  # bytes of its data that are still to come
         self._reading = asyncio.Lock()
-        self._poll = min(POLL_SECONDS, session.engine.heartbeat / 2)  # a short lease makes clients less patient
-        near, far = socket.socketpair()
-        for end in near, far:
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
-        self._opened = asyncio.ensure_future(self._open(near))
-        session.attach(number, far, self._on_fence)
-        session.undelivered = lambda: self._following > 0
+        self._poll = min(POLL_SECONDS, heartbeat / 2)  # a short lease makes clients less patient
+        self._opened = asyncio.ensure_future(self._open(sock))
 
-    def _on_fence(self) -> None:
-        """On any thread. Replies that nobody will fetch would keep this end from ever seeing the other close."""
-        with contextlib.suppress(RuntimeError):  # the loop has ended
-            loop = self._opened.get_loop()
-            loop.call_soon_threadsafe(self._opened.add_done_callback, lambda _: self._writer.transport.abort())
+    @property
+    def is_delivering(self) -> bool:
+        return self._following > 0 and not self.ended
+
+    def close(self) -> None:
+        """Replies that nobody will fetch would keep this end from ever seeing the other close."""
+        self._opened.add_done_callback(lambda _: self._writer.transport.abort())
 
     async def _open(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -57,7 +60,7 @@ class Pipe(asyncio.StreamReaderProtocol):
             return False
         return True
 
-    def write(self, data: bytearray) -> None:
+    def write(self, data: bytes) -> None:
         self.offset += len(data)
         if not self._writer.is_closing():
             self._writer.write(data)

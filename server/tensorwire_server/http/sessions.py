@@ -1,5 +1,7 @@
 """Routes for sessions, and for the two transports that carry the SDK's batches."""
 
+import contextlib
+import socket
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -7,14 +9,13 @@ from starlette.responses import StreamingResponse
 
 from tensorwire_server.http import codec
 from tensorwire_server.http.about import info_for
-from tensorwire_server.http.context import SessionId, engine_of, session_of, user_of
+from tensorwire_server.http.context import SessionId, service_of, session_of, user_of
 from tensorwire_server.http.guard import check_protocol
-from tensorwire_server.http.pipe import Pipe
+from tensorwire_server.http.pipe import Pipe, socket_pair
 from tensorwire_server.http.upgrade import UpgradeResponse
 from tensorwire_server.worker.rest import models
-from tensorwire_server.worker.rest.workspace import Workspace
 from tensorwire_shared import wire
-from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError
+from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, TensorwireError
 from tensorwire_shared.limits import KIB, MIB
 
 router = APIRouter(prefix="/v1/sessions", tags=["sessions"])
@@ -25,35 +26,34 @@ Cancelled = Annotated[int, Query(description="As `through` in a cancel request."
 @router.post("", response_model=models.SessionReply, openapi_extra=models.takes(models.SessionRequest, required=False))
 async def open_session(request: Request) -> Response:
     """Open a session. It holds tensors until it is closed, or gets no request for the length of the lease."""
-    wanted = codec.parse(request.headers, await codec.read_body(request, 4 * KIB), models.SessionRequest)
+    wanted = await codec.read_model(request, 4 * KIB, models.SessionRequest)
     if wanted.protocol is not None:
         check_protocol(wanted.protocol)
     label = "".join(c if c.isprintable() else " " for c in wanted.label)
-    session = engine_of(request).open_session(user_of(request), wanted.mode, label)
-    if wanted.mode == "rest":
-        session.attachment = Workspace(session)
+    session = await service_of(request).open_session(user_of(request), wanted.mode, label)
     return codec.respond(request.headers, {"id": session.id, **info_for(request)})
 
 
 @router.delete("/{session}", status_code=204)
 async def close_session(request: Request, session: SessionId) -> None:
     """Close a session and free its tensors. An admin may close anyone's."""
-    engine, user = engine_of(request), user_of(request)
-    engine.close_session(engine.session(user, session, or_admin=True), f"by {user.name!r}")
+    service, user = service_of(request), user_of(request)
+    await service.close_and_free(service.session(user, session, or_admin=True), user)
 
 
 @router.post("/{session}/heartbeat", response_model=models.HeartbeatReply)
 async def heartbeat(request: Request, session: SessionId) -> Response:
     """Renew the lease, and learn whether a silent session is busy."""
-    found = session_of(request, session)
-    return codec.respond(request.headers, {"busy": found.busy, "connected": engine_of(request).is_connected(found)})
+    pulse = await service_of(request).pulse(session_of(request, session), is_heartbeat=True)
+    found = session_of(request, session)  # its worker may have ended meanwhile
+    return codec.respond(request.headers, {"busy": pulse.busy or found.requests > 0, "connected": pulse.connected})
 
 
 @router.post("/{session}/cancel", status_code=204, openapi_extra=models.takes(models.CancelRequest))
 async def cancel(request: Request, session: SessionId) -> None:
     """Cancel queued work. A kernel that is running finishes first."""
-    wanted = codec.parse(request.headers, await codec.read_body(request, KIB), models.CancelRequest)
-    session_of(request, session, "batches").cancel(wanted.through)
+    wanted = await codec.read_model(request, KIB, models.CancelRequest)
+    service_of(request).cancel(session_of(request, session, "batches"), wanted.through)
 
 
 @router.get("/{session}/stream", status_code=101, response_class=Response)
@@ -68,9 +68,15 @@ async def stream(
             f"this route needs the header Upgrade: {wire.UPGRADE_TOKEN}, which a proxy may have removed"
         )
         return codec.error_response(refusal, request.headers, 426)
-    found.check_connection(connection)
-    found.cancel(cancelled)
-    return UpgradeResponse(lambda sock: found.attach(connection, sock))
+    service = service_of(request)
+    service.check_connection(found, connection)
+    service.cancel(found, cancelled)
+
+    def attach(sock: socket.socket) -> None:
+        with contextlib.suppress(TensorwireError):  # the socket is closed, and the client's next request says why
+            service.attach(found, connection, sock)
+
+    return UpgradeResponse(attach)
 
 
 @router.post(
@@ -93,11 +99,17 @@ async def batches(
     """Carry the next bytes of a stream of batches, where a proxy allows no upgrade."""
     found = session_of(request, session, "batches")
     body = await codec.read_body(request, MIB)
-    found.cancel(cancelled)
-    pipe = found.attachment
+    service = service_of(request)
+    service.cancel(found, cancelled)
+    pipe = found.pipe
     if pipe is None or pipe.number != connection:
-        found.check_connection(connection)
-        pipe = found.attachment = Pipe(found, connection)
+        service.check_connection(found, connection)
+        near, far = socket_pair()
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(near)
+            service.attach(found, connection, far)
+            on_error.pop_all()
+        pipe = found.pipe = Pipe(near, connection, service.heartbeat)
     if not await pipe.has_room():
         return codec.error_response(LimitError("the session is busy; send this again"), request.headers, 429)
     if pipe.ended or offset != pipe.offset:

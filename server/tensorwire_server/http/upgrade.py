@@ -22,7 +22,7 @@ Handler = Callable[[socket.socket], None]
 
 
 class UpgradeResponse(Response):
-    """Answers 101, and gives `handler` a blocking socket that carries the rest of the connection."""
+    """Answers 101, and gives `handler` a socket that carries the rest of the connection."""
 
     def __init__(self, handler: Handler) -> None:
         super().__init__(status_code=101)
@@ -97,7 +97,6 @@ class UpgradingProtocol(HttpToolsProtocol):
             sock = transport.get_extra_info("socket").dup()
             transport.write(_SWITCHING)
             transport.abort()  # closes uvicorn's descriptor; ours keeps the connection open
-            sock.setblocking(True)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         else:  # the TLS state cannot leave the event loop, so the loop relays to a socket pair
             sock, near = socket.socketpair()

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tensorwire_server.runtime import published
-from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, bytes_by_place
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored, bytes_by_place
 from tensorwire_server.runtime.programs import define
+from tensorwire_server.runtime.shelves import Bundle
+from tensorwire_server.runtime.table import Table
 from tensorwire_shared import instructions, wire
-from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, brief
+from tensorwire_shared.errors import InvalidArgumentError, LimitError, ProtocolError, brief
 from tensorwire_shared.instructions import (
     Define,
     Describe,
@@ -23,92 +24,131 @@ from tensorwire_shared.instructions import (
     Unpack,
     Unpublish,
 )
-from tensorwire_shared.limits import MIB
+from tensorwire_shared.limits import MAX_NAMES, MIB, check_name
+from tensorwire_shared.places import CPU
 from tensorwire_shared.specs import spec_from_wire
 
-if TYPE_CHECKING:
-    from tensorwire_server.runtime.interpreter import Interpreter
+_BYTES_PER_SHARE = 128
 
 
-def run(interpreter: "Interpreter", encoded: Any) -> None:
+def run(table: Table, encoded: Any) -> None:
     """Every such instruction starts with its name and an id. A query's id is a ticket, by which it can be cancelled."""
     kind = instructions.kind_of(encoded)
     if kind is None:
-        interpreter.fail(ProtocolError(f"{brief(encoded)} is not an instruction"), ())
+        table.fail(ProtocolError(f"{brief(encoded)} is not an instruction"), ())
         return
-    id, handler, outcome = encoded[1], _HANDLERS[kind], interpreter.outcome
+    id, handler, outcome = encoded[1], _HANDLERS[kind], table.outcome
     is_query = kind not in (Put, Define)
     if kind is not Put:
-        interpreter.pending.finish()
-    interpreter.executor.running = id
+        table.pending.finish()
+    table.executor.running = id
     try:
         instruction = instructions.decode(encoded)
         if is_query:
             outcome.last_ticket = id
-            interpreter.executor.check_cancelled()
-            if interpreter.doubts.open and kind is not Describe:  # which ends an upload
-                interpreter.doubts.settle()
-            outcome.results.append((None, handler(interpreter, instruction)))
+            table.executor.check_cancelled()
+            if table.doubts.open and kind is not Describe:  # which ends an upload
+                table.doubts.settle()
+            outcome.results.append((None, handler(table, instruction)))
         else:
-            interpreter.check_room()
-            interpreter.cells[id] = handler(interpreter, instruction)
+            table.check_room()
+            table.cells[id] = handler(table, instruction)
     except Exception as error:
         if is_query:
-            outcome.results.append((interpreter.failure(error, None), None))
+            outcome.results.append((table.failure(error, None), None))
         else:
-            interpreter.fail(error, (id,))
+            table.fail(error, (id,))
 
 
-def _put(interpreter: "Interpreter", put: Put) -> Cell:
+def _put(table: Table, put: Put) -> Cell:
     spec, data = spec_from_wire(put.spec), put.data
     if type(data) is not bytes or len(data) != spec.nbytes:
         got = len(data) if type(data) is bytes else type(data).__name__
         raise InvalidArgumentError(f"{spec} takes {spec.nbytes} bytes, not {got}")
-    interpreter.executor.user.bytes_in += len(data)
-    interpreter.pending.make_room(len(data))
-    return interpreter.executor.store(spec, data)
+    table.executor.user.bytes_in += len(data)
+    table.pending.make_room(len(data))
+    return table.executor.store(spec, data)
 
 
-def _define(interpreter: "Interpreter", definition: Define) -> Cell:
-    return define(interpreter.executor, definition.block)
+def _define(table: Table, definition: Define) -> Cell:
+    return define(table.executor, definition.block)
 
 
-def _get(interpreter: "Interpreter", query: Get) -> Any:
-    cell, outcome, executor = interpreter.tensor(query.id), interpreter.outcome, interpreter.executor
+def _get(table: Table, query: Get) -> Any:
+    cell, outcome, executor = table.tensor(query.id), table.outcome, table.executor
     spec = cell.spec
     executor.give_up_turn()
     executor.user.bytes_out += spec.nbytes
     if spec.nbytes <= wire.INLINE_REPLY_BYTES and outcome.inline_bytes < MIB:
         outcome.inline_bytes += spec.nbytes
-        return spec.wire, executor.engine.planner.backends[spec.place].to_bytes(cell.data, spec)  # type: ignore[index]
+        return spec.wire, executor.planner.backends[spec.place].to_bytes(cell.data, spec)  # type: ignore[index]
     outcome.downloads.append(cell.share())
     return spec.wire, None
 
 
-def _describe(interpreter: "Interpreter", query: Describe) -> Any:
-    if interpreter.doubts.among([interpreter.tensor(query.id)]):  # its shape may be made up
-        interpreter.doubts.settle()
-    return interpreter.tensor(query.id).spec.wire
+def _describe(table: Table, query: Describe) -> Any:
+    if table.doubts.among([table.tensor(query.id)]):  # its shape may be made up
+        table.doubts.settle()
+    return table.tensor(query.id).spec.wire
 
 
-def _sync(interpreter: "Interpreter", query: Sync) -> None:
-    interpreter.executor.synchronize()
+def _sync(table: Table, query: Sync) -> None:
+    table.executor.synchronize()
 
 
-def _stats(interpreter: "Interpreter", query: Stats) -> dict[str, int]:
-    interpreter.executor.give_up_turn()
-    tensors = [cell for cell in interpreter.cells.values() if cell.spec is not NOT_A_TENSOR]
+def _stats(table: Table, query: Stats) -> dict[str, int]:
+    table.executor.give_up_turn()
+    tensors = [cell for cell in table.cells.values() if cell.spec is not NOT_A_TENSOR]
     return {"tensors": len(tensors), "bytes": sum(bytes_by_place(tensors).values())}
 
 
-def _profile(interpreter: "Interpreter", query: Profile) -> Any:
+def _profile(table: Table, query: Profile) -> Any:
     """Start timing ops (true), stop and report (false), or just stop (nil). Each is [op, place, start, seconds]."""
-    executor = interpreter.executor
+    executor = table.executor
     events = executor.events if query.on is False else None
     executor.events = [] if query.on is True else None
     executor.synchronize()
     executor.profile_start = time.perf_counter()
     return [(name, str(backend.place), clock, backend.seconds(*marks)) for name, backend, clock, *marks in events or ()]
+
+
+def _publish(table: Table, query: Publish) -> None:
+    executor, shelf, name, tree, ids = table.executor, table.shelf, query.name, query.tree, query.ids
+    if type(tree) is not bytes or type(ids) is not tuple:
+        raise ProtocolError("publish takes a name, a bin and a list of ids")
+    is_new = check_name(name, "a published name") not in shelf.holders
+    if is_new and len(shelf.holders) >= MAX_NAMES and not shelf.for_programs:
+        raise LimitError(f"a user may publish {MAX_NAMES:,} names")
+    executor.give_up_turn()
+    nbytes, find = len(tree) + _BYTES_PER_SHARE * len(ids), table.cell if shelf.for_programs else table.tensor
+    executor.reserve(executor.tabs[CPU], nbytes, "a published name")
+    holder = Stored(None, NOT_A_TENSOR, executor.tabs[CPU], nbytes)
+    holder.data = Bundle(tree, [find(id).share() for id in ids], time.time())
+    shelf.put(name, holder)
+
+
+def _lookup(table: Table, query: Lookup) -> Any:
+    """Holds the bundle under the ticket, so that `unpack` gets this one even if the name is replaced meanwhile."""
+    table.check_room()
+    holder = table.cells[query.ticket] = table.shelf.find(query.name).share()
+    return holder.data.tree, [cell.spec.wire for cell in holder.data.cells]
+
+
+def _unpack(table: Table, query: Unpack) -> None:
+    bundle, ids = table.cell(query.held).data, query.ids
+    valid = isinstance(bundle, Bundle) and type(ids) is tuple and all(type(id) is int for id in ids)
+    if not valid or len(ids) != len(bundle.cells):
+        raise ProtocolError("unpack takes a lookup's ticket, and an id for each of its tensors")
+    table.check_room(len(ids))
+    table.cells.update(zip(ids, bundle.cells))
+
+
+def _unpublish(table: Table, query: Unpublish) -> None:
+    table.shelf.remove(query.name)
+
+
+def _published(table: Table, query: Published) -> list[str]:
+    return sorted(table.shelf.holders)
 
 
 _HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
@@ -119,9 +159,9 @@ _HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
     Sync: _sync,
     Stats: _stats,
     Profile: _profile,
-    Publish: published.publish,
-    Lookup: published.lookup,
-    Unpack: published.unpack,
-    Unpublish: published.unpublish,
-    Published: published.published,
+    Publish: _publish,
+    Lookup: _lookup,
+    Unpack: _unpack,
+    Unpublish: _unpublish,
+    Published: _published,
 }

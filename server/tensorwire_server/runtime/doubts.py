@@ -158,7 +158,7 @@ class Doubts:
     def _conclude(
         self, op: Op, operands: Sequence[Cell], results: list[Cell], doubt: Doubt, raised: list[Flag], journal: Journal
     ) -> list[Cell]:
-        flags, backends = [*_flags(doubt), *raised], self._executor.engine.planner.backends
+        flags, backends = [*_flags(doubt), *raised], self._executor.planner.backends
         checks = flags[0].checks
         written = {
             len(results) - n: old
@@ -194,5 +194,5 @@ class Doubts:
         """The value in storage that nothing else can see."""
         if type(cell) is Stored and not cell.shares and cell not in operands:
             return cell
-        copy = self._executor.engine.planner.plan(Call("assign", {}), (cell.spec,))
+        copy = self._executor.planner.plan(Call("assign", {}), (cell.spec,))
         return self._executor.execute(copy, [cell])[0]

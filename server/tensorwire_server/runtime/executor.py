@@ -1,29 +1,26 @@
 """Runs one plan on cells. Eager instructions, programs and REST requests all come through here."""
 
-import logging
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensorwire_server.backends.base import Backend, check_cancelled
-from tensorwire_server.compile.plans import Plan
-from tensorwire_server.runtime.memory import Account, Arriving, Cell, Shared, Stored
+from tensorwire_server.backends.ceiling import CEILING
+from tensorwire_server.compile.plans import LABEL_BYTES, Plan
+from tensorwire_server.runtime.accounts import Tab
+from tensorwire_server.runtime.memory import Arriving, Cell, Shared, Stored
+from tensorwire_server.runtime.process import Process
 from tensorwire_server.runtime.turns import OPS_PER_TURN
+from tensorwire_server.runtime.users import User
 from tensorwire_shared import errors, wire
 from tensorwire_shared.instructions import Failure
 from tensorwire_shared.limits import MAX_PROFILE_EVENTS, format_size
 from tensorwire_shared.specs import Spec
 
-if TYPE_CHECKING:
-    from tensorwire_server.runtime.users import User
-    from tensorwire_server.worker.engine import Engine
-
-log = logging.getLogger("tensorwire")
-
 _TRANSLATIONS: tuple[tuple[type[Exception], type[errors.TensorwireError]], ...] = (
-    (MemoryError, errors.OutOfMemoryError),
     (np.linalg.LinAlgError, errors.LinAlgError),
     (OverflowError, errors.OutOfRangeError),
     (IndexError, errors.InvalidIndexError),
@@ -31,6 +28,8 @@ _TRANSLATIONS: tuple[tuple[type[Exception], type[errors.TensorwireError]], ...] 
     (ValueError, errors.InvalidArgumentError),
     (Exception, errors.KernelError),
 )
+
+_NO_ROOM = "it needs more than your limit leaves"
 
 
 class Inherited(Exception):
@@ -41,8 +40,11 @@ class Inherited(Exception):
 
 
 class Executor:
-    def __init__(self, engine: "Engine", user: "User") -> None:
-        self.engine, self.user, self.accounts = engine, user, user.accounts
+    def __init__(self, process: Process, user: User, label: memoryview | None = None) -> None:
+        """The name of the running op is kept in `label`."""
+        self.process, self.planner, self.user = process, process.planner, user
+        self.tabs = {place: Tab(account) for place, account in user.accounts.items()}
+        self._label = memoryview(bytearray(LABEL_BYTES)) if label is None else label
         self.cancelled = -1  # every op whose result's id is at most this
         self.running = 0  # the id of the current op's result
         self.ops = 0
@@ -59,8 +61,10 @@ class Executor:
         watching = None
         if not plan.brief:
             self.give_up_turn()
+            CEILING.follow()
             watching = check_cancelled.set(self.check_cancelled)
         self.ops += plan.ops
+        self._label[:] = plan.label
         try:
             if self.events is None or len(self.events) >= MAX_PROFILE_EVENTS:
                 return self._execute(plan, cells, spare)
@@ -71,6 +75,7 @@ class Executor:
         except Exception as error:
             raise self.translate(error, getattr(error, "op_name", plan.name)) from None
         finally:
+            self._label[0] = 0
             if watching is not None:
                 check_cancelled.reset(watching)
 
@@ -78,7 +83,7 @@ class Executor:
         arrays, outputs = [cell.data for cell in cells], plan.outputs
         if outputs[0].weak:
             return [Cell(plan.fn(*arrays), outputs[0])]
-        account = self.accounts[plan.backend.place]
+        tab = self.tabs[plan.backend.place]
         if plan.view is not None and plan.view(arrays[0]):
             data = plan.fn(*arrays)
             if plan.backend.shares(data, arrays[0]):
@@ -86,18 +91,18 @@ class Executor:
             del data
         elif plan.plain and not plan.donors:
             spec = outputs[0]
-            self.reserve(account, plan.workspace + spec.nbytes, spec)
+            self.reserve(tab, plan.workspace + spec.nbytes, spec)
             try:
                 data = plan.fn(*arrays)
             except BaseException:
-                account.charge(-spec.nbytes)
+                tab.charge(-spec.nbytes)
                 raise
             finally:
-                account.charge(-plan.workspace)
-            return [Stored(data, spec, account, spec.nbytes)]
+                tab.charge(-plan.workspace)
+            return [Stored(data, spec, tab, spec.nbytes)]
         donors = _donors(plan, cells, spare) if plan.donors else [None] * len(outputs)
         needed = plan.workspace + sum([spec.nbytes for spec, donor in zip(outputs, donors) if donor is None])
-        self.reserve(account, needed, outputs[0])
+        self.reserve(tab, needed, outputs[0])
         try:
             if plan.into is not None:
                 results = plan.into(arrays, [donor and donor.data for donor in donors])
@@ -113,41 +118,48 @@ class Executor:
                     needed, donor.nbytes = needed + donor.nbytes, 0
                 if isinstance(data, Future):
                     self._copies = [*(copy for copy in self._copies if not copy.done()), data]
-                    stored.append(Arriving(data, spec, account, cells[0].share()))
+                    stored.append(Arriving(data, spec, tab, cells[0].share()))
                 else:
-                    stored.append(Stored(data, spec, account, spec.nbytes))
+                    stored.append(Stored(data, spec, tab, spec.nbytes))
             return stored
         finally:
-            account.charge(-needed)
+            tab.charge(-needed)
 
     def store(self, spec: Spec, source: bytes | wire.Fill) -> Cell:
         """A cell for data from the host."""
-        backend = self.engine.planner.backend(spec.place)
-        account = self.accounts[backend.place]
-        self.reserve(account, spec.nbytes, spec)
-        cell = Stored(None, spec, account, spec.nbytes)
+        backend = self.planner.backend(spec.place)
+        tab = self.tabs[backend.place]
+        self.reserve(tab, spec.nbytes, spec)
+        cell = Stored(None, spec, tab, spec.nbytes)
         cell.data = backend.from_bytes(spec, source) if isinstance(source, bytes) else backend.receive(spec, source)
         return cell
 
-    def reserve(self, account: Account, nbytes: int, purpose: object) -> None:
-        if account.reserve(nbytes):
-            backend = self.engine.planner.backends.get(account.place)
-            if backend is not None and backend.idle_bytes() > account.pool.free:
-                backend.shrink(account.pool.free)
+    def pieces(self, cell: Cell) -> Iterator[memoryview]:
+        """A tensor's bytes. The iterator keeps it charged."""
+        yield from self.planner.backend(cell.spec.place).pieces(cell.data, cell.spec)
+
+    def reserve(self, tab: Tab, nbytes: int, purpose: object) -> None:
+        account, pool = tab.account, tab.pool
+        if tab.reserve(nbytes):
+            self.process.fit_idle(account)
             return
-        tightest = account if account.free < account.pool.free else account.pool
-        whose = "your" if tightest is account else "the place's"
+        if account.is_quota and nbytes > account.free:
+            whose, free, limit = "your", account.free, account.limit
+        else:
+            whose, free, limit = "the place's", account.room, pool.last_loan.limit or account.limit
         raise errors.OutOfMemoryError(
-            f"out of memory on {account.place}: {format_size(nbytes)} asked for {purpose}, and "
-            f"{format_size(max(0, tightest.free))} of {whose} {format_size(tightest.limit)} is free"
-            + self.engine.disconnected_advice(self.user, account.place)
+            f"out of memory on {tab.place}: {format_size(nbytes)} asked for {purpose}, and "
+            f"{format_size(max(0, free))} of {whose} {format_size(limit)} is free"
+            + self.process.advice(self.user, tab.place)
         )
 
     def translate(self, error: Exception, name: str) -> errors.TensorwireError:
         """The error to report for whatever a back end raised."""
-        self.engine.check_fatal(error)
+        self.process.check_fatal(error)
         if isinstance(error, errors.TensorwireError):
             return error if str(error).startswith(name) else type(error)(f"{name}: {error}")
+        if isinstance(error, MemoryError):
+            return errors.OutOfMemoryError(f"{name}: out of memory: {str(error) or _NO_ROOM}")
         kind = next(ours for theirs, ours in _TRANSLATIONS if isinstance(error, theirs))
         return kind(f"{name}: {str(error) or type(error).__name__}")
 
@@ -155,7 +167,7 @@ class Executor:
         self.give_up_turn()
         while self._copies:
             self._copies.pop().result()
-        for backend in self.engine.planner.backends.values():
+        for backend in self.planner.backends.values():
             backend.synchronize()
 
     def check_cancelled(self) -> None:
@@ -171,13 +183,13 @@ class Executor:
 
     def next_turn(self) -> None:
         self.give_up_turn()
-        self.engine.turns.take()
+        self.process.turns.take()
         self._has_turn, self._budget = True, OPS_PER_TURN
 
     def give_up_turn(self) -> None:
         if self._has_turn:
             self._has_turn = False
-            self.engine.turns.give_up()
+            self.process.turns.give_up()
 
 
 def can_overwrite(cell: Cell, operands: list[Cell]) -> bool:

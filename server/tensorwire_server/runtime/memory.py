@@ -1,67 +1,21 @@
-"""The tensor store's cells, and the accounts that they are charged to.
+"""The tensor store's cells.
 
 Storage is charged while its `Stored` cell lives. Every other holder (a view, a reply, a published name, a copy in
 flight) has a `Shared` cell that keeps the `Stored` one alive, so Python's reference counts do the accounting, and
-storage may be overwritten exactly when `shares` is zero. Counters are changed only by `+=` on an attribute, which
-the interpreter lock makes atomic; that is what lets a finalizer run on any thread without a lock.
+storage may be overwritten exactly when `shares` is zero.
 """
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from tensorwire_server.runtime.accounts import Tab
 from tensorwire_shared import dtypes
 from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.specs import WEAK, Spec, from_literal
 
 # Stands in the spec of a cell that holds no tensor. It is not interned, so no plan is ever found for it.
 NOT_A_TENSOR = Spec((), dtypes.bool_, None, Layout.NCHW, False)
-
-
-class Pool:
-    """A place's memory."""
-
-    __slots__ = ("place", "limit", "free")
-
-    def __init__(self, place: Place, limit: int) -> None:
-        self.place, self.limit, self.free = place, limit, limit
-
-    @property
-    def used(self) -> int:
-        return self.limit - self.free
-
-    def resize(self, limit: int) -> None:
-        change = limit - self.limit
-        self.limit += change
-        self.free += change
-
-
-class Account(Pool):
-    """One user's share of a pool."""
-
-    __slots__ = ("pool", "quota")
-
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool.place, pool.limit)
-        self.pool = pool
-        self.quota: int | None = None
-
-    def set_limit(self, limit: int | None) -> None:
-        self.quota = limit
-        self.resize(min(self.pool.limit, self.pool.limit if limit is None else limit))
-
-    def charge(self, nbytes: int) -> None:
-        self.free -= nbytes
-        self.pool.free -= nbytes
-
-    def reserve(self, nbytes: int) -> bool:
-        """Charge if there is room. Charging first and looking after leaves no gap for another thread."""
-        if nbytes > self.free or nbytes > self.pool.free:
-            return not nbytes
-        self.charge(nbytes)
-        if self.free < 0 or self.pool.free < 0:
-            self.charge(-nbytes)
-            return False
-        return True
 
 
 class Cell:
@@ -83,20 +37,21 @@ def number_cell(literal: Any) -> Cell:
 
 
 class Stored(Cell):
-    """Takes over `nbytes` that are already charged to `account`."""
+    """Takes over `nbytes` that are already charged to `tab`."""
 
-    __slots__ = ("account", "nbytes", "shares")
+    __slots__ = ("tab", "nbytes", "shares")
 
-    def __init__(self, data: Any, spec: Spec, account: Account, nbytes: int) -> None:
-        self.data, self.spec, self.account, self.nbytes, self.shares = data, spec, account, nbytes, 0
+    def __init__(self, data: Any, spec: Spec, tab: Tab, nbytes: int) -> None:
+        self.data, self.spec, self.tab, self.nbytes, self.shares = data, spec, tab, nbytes, 0
 
     def share(self) -> "Shared":
         return Shared(self.data, self.spec, self)
 
     def __del__(self) -> None:
-        account = self.account
-        account.free += self.nbytes
-        account.pool.free += self.nbytes
+        tab, nbytes = self.tab, self.nbytes
+        tab.held -= nbytes
+        tab.account.free += nbytes
+        tab.pool.free += nbytes
 
 
 class Arriving(Stored):
@@ -104,8 +59,8 @@ class Arriving(Stored):
 
     __slots__ = ("future",)
 
-    def __init__(self, future: Future[Any], spec: Spec, account: Account, source: Cell) -> None:
-        self.future, self.spec, self.account, self.nbytes, self.shares = future, spec, account, spec.nbytes, 0
+    def __init__(self, future: Future[Any], spec: Spec, tab: Tab, source: Cell) -> None:
+        self.future, self.spec, self.tab, self.nbytes, self.shares = future, spec, tab, spec.nbytes, 0
         held = [source]
         future.add_done_callback(lambda _: held.clear())
 
@@ -129,10 +84,15 @@ class Shared(Cell):
         self.base.shares -= 1
 
 
-def bytes_by_place(cells: list[Cell]) -> dict[Place, int]:
-    """What the cells keep allocated, counting each storage once."""
+def storages(cells: Iterable[Cell]) -> set[Stored]:
+    """What the cells keep allocated."""
+    bases = (cell.base if isinstance(cell, Shared) else cell for cell in cells)
+    return {base for base in bases if isinstance(base, Stored)}
+
+
+def bytes_by_place(cells: Iterable[Cell]) -> dict[Place, int]:
+    """Each storage counts once."""
     totals: dict[Place, int] = {}
-    for cell in {cell.base if isinstance(cell, Shared) else cell for cell in cells}:
-        if isinstance(cell, Stored):
-            totals[cell.account.place] = totals.get(cell.account.place, 0) + cell.nbytes
+    for storage in storages(cells):
+        totals[storage.tab.place] = totals.get(storage.tab.place, 0) + storage.nbytes
     return totals

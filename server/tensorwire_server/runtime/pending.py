@@ -109,8 +109,7 @@ class Pending:
             self.guarded.clear()
 
     def _free(self, plan: Plan) -> int:
-        account = self._executor.accounts[plan.backend.place]
-        return max(0, min(account.free, account.pool.free))
+        return max(0, self._executor.tabs[plan.backend.place].account.room)
 
     def _for_now(self, plan: Plan) -> Plan:
         interim = plan.interim

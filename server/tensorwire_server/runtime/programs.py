@@ -14,7 +14,7 @@ from tensorwire_server.runtime import exchanges
 from tensorwire_server.runtime.doubts import verify
 from tensorwire_server.runtime.exchanges import Exchange, Journal, exchange_for
 from tensorwire_server.runtime.executor import Executor
-from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Shared, Stored
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Shared, Stored, number_cell
 from tensorwire_shared import wire
 from tensorwire_shared.binding import Bound, bind_run
 from tensorwire_shared.blocks import Block
@@ -43,7 +43,8 @@ class _Step:
 
 class Executable:
     def __init__(self, planner: Planner, bound: Bound) -> None:
-        nodes, self._constants, self._results = schedule(planner, bound)
+        nodes, literals, self._results = schedule(planner, bound)
+        self._constants = {name: number_cell(literal) for name, literal in literals.items()}
         self._params = bound.params
         self._steps = _with_lifetimes(nodes, self._params, self._results)
         taken = {step.inputs[n] for step in self._steps for ns in step.plan.donors for n in step.spare.intersection(ns)}
@@ -112,7 +113,7 @@ def _shares(cells: Sequence[Cell]) -> list[Cell]:
 def _is_true(executor: Executor, cell: Cell) -> bool:
     if cell.spec.weak:
         return bool(cell.data)
-    backend, value = executor.engine.planner.backend(cell.spec.place), cell.data
+    backend, value = executor.planner.backend(cell.spec.place), cell.data
     if backend.quick_bytes < 0:
         executor.give_up_turn()  # reading it waits for the device
         value = np.frombuffer(backend.to_bytes(value, cell.spec), cell.spec.dtype)
@@ -165,7 +166,7 @@ class Defined:
             call = Call.from_wire(wire.unpack(packed))
             if call.name != "run":
                 raise ProtocolError(f"{call.name} takes tensors, not a program")
-            executable = Executable(executor.engine.planner, bind_run(self.block, call, key[1:]))
+            executable = Executable(executor.planner, bind_run(self.block, call, key[1:]))
             self._bindings.put(key, executable)
         written = {inputs[n] for n in replaced}  # if one is read under another name too, its share count must show it
         shares = [
@@ -184,8 +185,8 @@ def define(executor: Executor, packed: Any) -> Cell:
         raise LimitError(f"a program's instructions may take {format_size(MAX_PROGRAM_BYTES)}")
     executor.give_up_turn()
     nbytes = len(packed) * _HELD_PER_BYTE
-    executor.reserve(executor.accounts[CPU], nbytes, "a program")
-    cell = Stored(None, NOT_A_TENSOR, executor.accounts[CPU], nbytes)
+    executor.reserve(executor.tabs[CPU], nbytes, "a program")
+    cell = Stored(None, NOT_A_TENSOR, executor.tabs[CPU], nbytes)
     cell.data = Defined(Block.from_wire(wire.unpack(packed)))
     return cell
 

@@ -1,96 +1,45 @@
-"""A session: its cells, its lease, and the numbering that makes each batch run exactly once."""
+"""A session in its worker: its cells, its connection, and the numbering that makes each batch run exactly once."""
 
-import contextlib
+import functools
 import logging
-import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from tensorwire_server.runtime.executor import Executor
-from tensorwire_server.runtime.interpreter import Interpreter, Outcome
-from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell
-from tensorwire_server.runtime.users import User
+from tensorwire_server.backends.ceiling import start_thread
+from tensorwire_server.logs import log_session
+from tensorwire_server.runtime.interpreter import Interpreter
+from tensorwire_server.runtime.memory import Cell
+from tensorwire_server.runtime.table import Outcome
+from tensorwire_server.worker.connection import Connection, Disconnected
+from tensorwire_server.worker.messages import Pulse
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, SessionLostError, TensorwireError, brief
 from tensorwire_shared.instructions import Reply
-from tensorwire_shared.limits import MAX_TENSORS, MAX_UNACKNOWLEDGED
-from tensorwire_shared.polling import polling
+from tensorwire_shared.limits import MAX_UNACKNOWLEDGED
 from tensorwire_shared.specs import Spec, spec_from_wire
 
-if TYPE_CHECKING:
-    from tensorwire_server.worker.engine import Engine
-
-log = logging.getLogger("tensorwire")
 _EVERYTHING = 1 << 64
-
-
-class Disconnected(BaseException):
-    """The connection ended or was fenced off. Not an Exception, so that no op is blamed for it."""
-
-
-class Connection:
-    """One socket's worth of batches. A session serves only its connection with the highest number."""
-
-    def __init__(self, number: int, sock: socket.socket, on_fence: Callable[[], object] | None = None) -> None:
-        self.number, self._socket, self._on_fence = number, sock, on_fence
-        self.waiting = False  # on the network, rather than at work
-        self.transferring = False  # between a batch's header and the end of its reply
-        self.heard = 0.0  # when bytes last arrived; 0 once they have been answered
-        self.open = True
-        # Otherwise it is one of a pair, fed by the event loop, which needs the interpreter lock.
-        is_direct = sock.family in (socket.AF_INET, socket.AF_INET6)
-        self._receive = polling(sock.fileno(), sock.recv_into) if is_direct else sock.recv_into
-
-    def receive(self, target: memoryview) -> int:
-        self.waiting = True
-        try:
-            count = self._receive(target)
-        except OSError:
-            count = 0
-        self.waiting = False
-        if not count:
-            raise Disconnected
-        self.heard = time.monotonic()
-        return count
-
-    def send(self, data: bytes | memoryview) -> None:
-        self.waiting = True
-        try:
-            self._socket.sendall(data)
-        except OSError:
-            raise Disconnected from None
-        self.waiting = False
-
-    def fence(self) -> None:
-        self.open = False
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        if self._on_fence is not None:
-            self._on_fence()
-
-    def close(self) -> None:
-        self.open = False
-        self._socket.close()
+_PAUSE_SECONDS, _STREAK_SECONDS = 1.0, 0.5  # batches with no such pause, for that long, show a script at work
 
 
 class Session:
-    def __init__(self, engine: "Engine", user: User, mode: str, label: str = "") -> None:
-        self.id = secrets.token_hex(8)
-        self.engine, self.user, self.mode, self.label = engine, user, mode, label
-        self.executor = Executor(engine, user)
-        self.interpreter = Interpreter(self.executor)
-        self.opened = time.time()
-        self.idle = 0.0  # seconds without a request, as counted by the engine
+    def __init__(
+        self, id: str, mode: str, interpreter: Interpreter, heartbeat: float, on_broken: Callable[[str], None]
+    ) -> None:
+        self.id, self.mode, self.interpreter = id, mode, interpreter
+        self.executor, self.user = interpreter.executor, interpreter.executor.user
         self.queued = 0  # instructions in the batch that is running
         self.closed = False
         self.connection: Connection | None = None
-        self.attachment: Any = None  # the HTTP layer's own state
-        self.undelivered: Callable[[], bool] = bool  # whether that layer still holds part of a reply
+        self.workspace: Any = None  # what REST keeps between requests
+        self._heartbeat, self._on_broken = heartbeat, on_broken
+        self._heard = self._ran = time.monotonic()  # the last heartbeat, and the end of the last batch
+        self._streak = float("inf")  # when the batches began that have followed each other with no pause
         self._lock = threading.Lock()  # held while a batch is received and run
         self._done = 0
         self._replies: dict[int, Outcome] = {}
@@ -101,74 +50,98 @@ class Session:
         connection = self.connection
         if self.queued or connection is None or not connection.open:
             return self.queued > 0
-        return not connection.waiting or time.monotonic() - connection.heard < max(self.engine.heartbeat, 1) / 2
+        return not connection.waiting or time.monotonic() - connection.heard < max(self._heartbeat, 1) / 2
+
+    @property
+    def is_streaming(self) -> bool:
+        return time.monotonic() - self._ran < _PAUSE_SECONDS and self._ran - self._streak > _STREAK_SECONDS
 
     @property
     def transferring(self) -> bool:
         connection = self.connection
-        return connection is not None and connection.open and (connection.transferring or self.undelivered())
+        return connection is not None and connection.open and connection.transferring
+
+    @property
+    def is_connected(self) -> bool:
+        """A REST client sends no heartbeats, so only its lease can tell."""
+        if self.mode != "batches":
+            return True
+        is_open = self.connection is None or self.connection.open
+        return is_open and time.monotonic() - max(self._heard, self._ran) < 3 * self._heartbeat
+
+    def pulse(self, is_heartbeat: bool) -> Pulse:
+        if is_heartbeat:
+            self._heard = time.monotonic()
+        return Pulse(self.busy, self.is_connected, time.monotonic() - self._ran)
 
     def log(self, level: int, event: str) -> None:
-        log.log(level, "session %s: %s", self.id, event, extra={"session": self.id, "user": self.user.name})
+        log_session(level, self.id, self.user.name, event)
 
-    def tensors(self) -> list[Cell]:
-        return [cell for cell in list(self.interpreter.cells.values()) if cell.spec is not NOT_A_TENSOR]
+    def cells(self) -> list[Cell]:
+        return list(self.interpreter.cells.values())
 
-    def check_connection(self, number: int) -> None:
-        if self.connection is not None and number <= self.connection.number:
-            raise CancelledError(f"connection {number} was replaced by connection {self.connection.number}")
-
-    def attach(self, number: int, sock: socket.socket, on_fence: Callable[[], object] | None = None) -> None:
+    def attach(self, number: int, sock: socket.socket) -> None:
         """Serve batches from a blocking socket, on a thread of its own, and fence off the connection before it."""
-        connection = Connection(number, sock, on_fence)
+        connection = Connection(number, sock)
         if self.connection is not None and number <= self.connection.number:
             connection.close()
             return
-        previous, self.connection, self.undelivered = self.connection, connection, bool
+        previous, self.connection, self._heard = self.connection, connection, time.monotonic()
         if previous is not None:
             previous.fence()
-        if self.closed:  # looked at last, since another thread may be closing it now
-            connection.fence()
-        threading.Thread(target=self._serve, args=(connection,), name=f"session-{self.id}", daemon=True).start()
+        start_thread(functools.partial(self._serve, connection), f"session-{self.id}")
 
     def cancel(self, through: int) -> None:
         self.executor.cancelled = max(self.executor.cancelled, through)
 
-    def close(self) -> None:
+    def close(self, later: Callable[[], None]) -> bool:
+        """Gives whether its cells have been freed. If not, a kernel has to finish first, and `later` is called then."""
         self.closed = True
         if self.connection is not None:
             self.connection.fence()  # first, so that the client learns of the loss and not of a cancel
         self.cancel(_EVERYTHING)
+
+        def free_later() -> None:
+            self._lock.acquire()
+            self._free()
+            later()
+
         if self._lock.acquire(blocking=False):
             self._free()
-        else:  # a kernel has to finish first
-            threading.Thread(target=self._free_later, daemon=True).start()
-
-    def _free_later(self) -> None:
-        self._lock.acquire()
-        self._free()
+            return True
+        start_thread(free_later, f"closing-{self.id}")
+        return False
 
     def _free(self) -> None:
         self.interpreter.cells.clear()
         self._replies.clear()
+        self.workspace = None
         self._lock.release()
 
-    def run(self, instructions: Sequence[Any], given: Mapping[int, Cell] | None = None) -> Outcome:
-        """Run instructions for a caller in this process, after storing the `given` cells."""
+    def run(self, instructions: Sequence[Any]) -> Outcome:
+        """Run instructions for a caller in this process."""
         with self._lock, np.errstate(all="ignore"):
             if self.closed:
                 raise SessionLostError("the session is closed")
-            self.interpreter.cells.update(given or {})
             return self._run(instructions, settles=True)
 
     def _run(self, instructions: Sequence[Any], settles: bool = False) -> Outcome:
         self.queued = len(instructions)
         try:
             outcome = self.interpreter.run(instructions, settles)
+        except Exception as error:  # some of it has run, so sending it again would run that twice
+            self.closed = True
+            self._on_broken(str(self.executor.translate(error, "a batch")))
+            raise SessionLostError("a batch broke off on the server, which has closed the session") from None
         finally:
-            self.queued, self.idle = 0, 0.0
-        if outcome.failures:
-            self.engine.report(self, outcome.failures)
+            now = time.monotonic()
+            if now - self._ran > _PAUSE_SECONDS or self._streak > now:
+                self._streak = now
+            self.queued, self._ran = 0, now
+        if failures := outcome.failures:
+            self.user.errors.update(failure.code for failure in failures)
+            more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
+            self.log(logging.WARNING, f"{failures[0].code}: {failures[0].message}{more}")
         return outcome
 
     def _serve(self, connection: Connection) -> None:
@@ -200,6 +173,8 @@ class Session:
             if not connection.open:
                 raise Disconnected
         try:
+            if self.closed:
+                raise Disconnected
             replies = self._replies
             while replies and (oldest := next(iter(replies))) <= acknowledged:
                 del replies[oldest]
@@ -214,9 +189,11 @@ class Session:
             if not connection.open:
                 raise Disconnected
             for id, result in arrived:
-                if len(self.interpreter.cells) >= MAX_TENSORS:
-                    self.interpreter.fail(LimitError(f"a session may hold {MAX_TENSORS:,} tensors"), (id,))
-                elif isinstance(result, Cell):
+                try:
+                    self.interpreter.check_room()
+                except TensorwireError as error:
+                    result = error.with_traceback(None)
+                if isinstance(result, Cell):
                     self.interpreter.cells[id] = result
                 else:
                     self.interpreter.fail(result, (id,))
@@ -252,7 +229,7 @@ class Session:
         following = sum([cell.spec.nbytes for cell in downloads]) if downloads else 0
         connection.send(wire.frame(wire.pack(Reply(number, following, failed, results))))
         for cell in downloads:
-            for piece in self.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec):
+            for piece in self.executor.pieces(cell):
                 connection.send(wire.PREFIX.pack(wire.BIN32, len(piece)))
                 connection.send(piece)
 

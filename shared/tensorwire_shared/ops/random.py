@@ -16,7 +16,7 @@ from tensorwire_shared.specs import WEAK, Shape, Spec
 
 _INT_DTYPE = Param(AttrKind.DTYPE, dtypes.int64)
 _ZERO, _ONE = Param(AttrKind.FLOAT64, 0.0), Param(AttrKind.FLOAT64, 1.0)
-_KEYED: dict[str, Any] = {"tensors": 0, "min_inputs": 1}
+_KEYED: dict[str, Any] = {"tensors": 0, "min_inputs": 1, "keyed": True}
 
 
 def _check(key: tuple[Spec, ...], dtype: DType, kinds: str) -> None:
@@ -95,6 +95,7 @@ def _permutation(*key: Spec, n: int, dtype: DType, **attrs: Any) -> Result:
     {"p": Param(AttrKind.FLOAT64, 0.5)},
     tensors=1,
     min_inputs=2,
+    keyed=True,
     keeps_layout=True,
 )
 def _dropout(x: Spec, *key: Spec, p: float) -> Result:

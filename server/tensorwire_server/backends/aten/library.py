@@ -1,7 +1,6 @@
 """Loading PyTorch on first need, and turning a definition into a kernel on a place's own arrays."""
 
 import functools
-import importlib
 import importlib.metadata
 import logging
 import threading
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 from tensorwire_server.backends.aten import attention, convolution, embedding, interpolation, pooling, products  # noqa: F401
 from tensorwire_server.backends.aten.table import KERNELS, Case, Context, Tensor
 from tensorwire_server.backends.base import Array, Kernel
+from tensorwire_server.backends.ceiling import CEILING
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import KernelError, UnavailableError
@@ -123,7 +123,7 @@ class Aten:
         with self._lock:
             if self._torch is None and self.problem is None:
                 try:
-                    torch = importlib.import_module("torch")
+                    torch = CEILING.load("torch")
                     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # a broadcast view
                     self._bridge.start(torch)
                     self._torch = torch

@@ -20,7 +20,6 @@ from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
 from tensorwire_server.backends.cluster import chunks, planning, tasks
 from tensorwire_server.backends.cluster.kernels import CLUSTER_KERNELS
 from tensorwire_server.backends.cluster.link import Link
-from tensorwire_server.backends.cluster.local import LocalWorkers
 from tensorwire_server.backends.reference import lowering
 from tensorwire_server.backends.stepwise import stepwise
 from tensorwire_shared import wire
@@ -41,13 +40,13 @@ class ClusterBackend(Backend):
     can_grow = True
     has_views = False
 
-    def __init__(self, place: Place, address: str, chunk_bytes: int) -> None:
+    def __init__(self, place: Place, address: str, chunk_bytes: int, is_required: bool = True) -> None:
         super().__init__(place)
         self.batch_elements = max(1, chunk_bytes // 8)  # the same for every dtype, so that their chunks line up
         dask.config.set({"array.chunk-size": chunk_bytes})
-        self._local = LocalWorkers() if address.lower() == "local" else None
-        self._link = Link(self._local.address if self._local else address)
+        self._link = Link(address, is_required)
         self._capacity = 0
+        self.capacity()
 
     def describe(self) -> str:
         return f"Dask {dask.__version__}"
@@ -146,11 +145,6 @@ class ClusterBackend(Backend):
                     yield from wire.pieces_of(np.asarray(link.finish(fetching.popleft())), spec.dtype)
             while fetching:
                 yield from wire.pieces_of(np.asarray(link.finish(fetching.popleft())), spec.dtype)
-
-    def close(self) -> None:
-        self._link.close()
-        if self._local is not None:
-            self._local.stop()
 
 
 @contextlib.contextmanager

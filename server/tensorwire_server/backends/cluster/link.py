@@ -21,6 +21,7 @@ log = logging.getLogger("tensorwire")
 _START_SECONDS = 30  # for the scheduler and a first worker to come up
 _SILENT_SECONDS = 30  # a scheduler that is given a large graph may not answer for a while
 _NO_WORKER_SECONDS = 10  # long enough for Dask to restart one
+_RETRY_SECONDS = 2
 _POLL_SECONDS = 0.2
 _LOST = "the cluster lost a tensor that it cannot compute again, since a worker or the scheduler stopped"
 
@@ -34,18 +35,21 @@ async def _computed(future: Any) -> None:
 
 
 class Link:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, is_required: bool) -> None:
         self.address = address
+        self.client: Any = None
         self.workers: dict[str, int] = {}  # the memory limit of each
         self._answered = self._staffed = time.monotonic()
-        self._turn, self._closed = itertools.count(), threading.Event()
+        self._turn = itertools.count()
         try:
             get_address_host_port(address)  # a client that is given a bad address hangs as it closes
-            self.client = self._connect(_START_SECONDS)
-            self.client.wait_for_workers(1, timeout=_START_SECONDS)
+            self.client = self._connect(_START_SECONDS if is_required else _RETRY_SECONDS)
+            if is_required:
+                self.client.wait_for_workers(1, timeout=_START_SECONDS)
             self._look()
         except Exception as error:
-            raise UnavailableError(f"cannot use the Dask scheduler at {address}: {error}") from None
+            if is_required:
+                raise UnavailableError(f"cannot use the Dask scheduler at {address}: {error}") from None
         threading.Thread(target=self._watch, name="cluster", daemon=True).start()
 
     def _connect(self, timeout: float) -> Any:
@@ -59,17 +63,19 @@ class Link:
 
     def _watch(self) -> None:
         problem = None
-        while not self._closed.wait(0.5):
+        while True:
+            time.sleep(0.5)
             with contextlib.suppress(Exception):  # it shows as silence
-                if self.client.status == "closed":  # Dask has given up reconnecting
-                    self.client = self._connect(2)
+                if self.client is None or self.client.status == "closed":  # Dask has given up reconnecting
+                    self.client = self._connect(_RETRY_SECONDS)
                 if self.client.status == "running":
                     self._look()
             if problem != (problem := self.problem()):
                 log.warning("cluster: %s", problem or "usable again")
 
     def problem(self) -> str | None:
-        if self.client.status != "running" or time.monotonic() - self._answered > _SILENT_SECONDS:
+        is_running = self.client is not None and self.client.status == "running"
+        if not is_running or time.monotonic() - self._answered > _SILENT_SECONDS:
             return f"the Dask scheduler at {self.address} cannot be reached"
         if self._answered - self._staffed > _NO_WORKER_SECONDS:
             return f"the Dask scheduler at {self.address} has no workers"
@@ -148,8 +154,3 @@ class Link:
             return await asyncio.shield(self.client.gather(future, asynchronous=True))
 
         return self.start(gather)
-
-    def close(self) -> None:
-        self._closed.set()
-        with contextlib.suppress(Exception):
-            self.client.close(timeout=1)

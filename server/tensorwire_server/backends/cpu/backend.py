@@ -1,6 +1,5 @@
 """The NumPy back end."""
 
-import importlib
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from tensorwire_server.backends import machine
 from tensorwire_server.backends.aten import Aten
 from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
+from tensorwire_server.backends.ceiling import CEILING
 from tensorwire_server.backends.cpu.bridge import HostBridge
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.compiler import is_supported
@@ -55,7 +55,7 @@ class CpuBackend(Backend):
 
     @cached_property
     def special(self) -> Any:
-        return importlib.import_module("scipy.special")  # on first use: it takes a third of the start-up time
+        return CEILING.load("scipy.special")  # on first use: it takes a third of the start-up time
 
     def describe(self) -> str:
         return f"NumPy {np.__version__}, {machine.cpu_count()} cores"

@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import importlib
 import platform
 import threading
 from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from tensorwire_server.backends.ceiling import CEILING
 from tensorwire_server.backends.cpu.printer import Printer, Shape
 
 FEATURES: dict[str, bool] = __cpu_features__  # asking LLVM would load it at start-up
@@ -25,7 +25,7 @@ def is_supported() -> bool:
 
 @functools.cache
 def _llvm() -> Any:
-    llvm = importlib.import_module("llvmlite.binding")
+    llvm = CEILING.load("llvmlite.binding")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm

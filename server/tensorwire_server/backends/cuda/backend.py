@@ -31,11 +31,13 @@ from tensorwire_server.backends.reference import lowering
 from tensorwire_shared import dtypes, wire
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import UnavailableError
+from tensorwire_shared.limits import GIB, MIB
 from tensorwire_shared.places import Place
 from tensorwire_shared.specs import Spec
 
 STAGING_BYTES = wire.PIECE_BYTES  # of one buffer; the host fills or reads one while the device works on another
 STICKY_STATUSES = frozenset((226, 700, 702, 710, *range(714, 720), 721, 810, 911))
+ALLOWANCE = 512 * MIB  # past a user's limit: for the libraries' workspaces, and blocks that are partly used
 _FIRST_WITH_BFLOAT16 = 80  # the compute capability that cuBLAS and cuDNN need for it
 
 cupy: Any = None  # imported when a GPU is asked for
@@ -115,6 +117,18 @@ class GpuBackend(Backend):
 
     def capacity(self) -> int:
         return int(self._device.mem_info[0] * 0.9)
+
+    def own_bytes(self) -> int:
+        """CUDA cannot tell one process's use from another's, hence the bound."""
+        free, total = self._device.mem_info
+        return min(int(total - free), GIB)
+
+    def confine(self, nbytes: int) -> None:
+        """Either allocator frees the blocks that it keeps before it refuses."""
+        self._device.use()
+        cupy.get_default_memory_pool().set_limit(size=nbytes + ALLOWANCE)
+        if isinstance(allocator := cupy.cuda.get_allocator(), bridge.Allocator):
+            allocator.confine(self.place.ordinal, min(1.0, (nbytes + ALLOWANCE) / self._device.mem_info[1]))
 
     def sources(self) -> tuple[list[str], str | None]:
         return ["loops", "reference"] if self._aten.problem else ["loops", "aten", "reference"], self._aten.problem
@@ -266,9 +280,6 @@ class GpuBackend(Backend):
             return cupy.cuda.runtime.streamQuery(0) in STICKY_STATUSES
         except Exception as again:
             return is_sticky(again)
-
-    def close(self) -> None:
-        self._copier.shutdown(wait=False, cancel_futures=True)
 
 
 def is_sticky(error: BaseException) -> bool:

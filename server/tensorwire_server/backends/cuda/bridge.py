@@ -54,6 +54,9 @@ class Allocator:
         block.storage = storage
         return self._cupy.cuda.MemoryPointer(block, offset)
 
+    def confine(self, ordinal: int, fraction: float) -> None:
+        self._torch.cuda.set_per_process_memory_fraction(fraction, ordinal)
+
     def trim(self) -> None:
         self._torch.cuda.empty_cache()
 

@@ -16,9 +16,10 @@ from pydantic import (
     model_validator,
 )
 
-from tensorwire_server.http.codec import JSON
+from tensorwire_server.worker.rest.bodies import JSON
 from tensorwire_server.worker.rest.values import number
 from tensorwire_shared import dtypes
+from tensorwire_shared.errors import NotFoundError, brief
 from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.wire import MSGPACK
 
@@ -187,6 +188,37 @@ ValueReply = TensorReply | TensorArrayReply | SelectedRowsReply
 
 class OpReply(BaseModel):
     outputs: list[ValueReply]
+
+
+class Declared(BaseModel):
+    """A tensor's dtype and shape, with null for a size that is open; or the parts of a structured value."""
+
+    dtype: str | None = None
+    shape: list[int | None] | None = None
+    items: list["Declared"] | None = None
+    rows: "Declared | None" = None
+    value: "Declared | None" = None
+    height: int | None = None
+
+
+class ProgramReply(BaseModel):
+    name: str
+    inputs: dict[str, Declared]
+    outputs: dict[str, Declared]
+
+
+class ProgramList(BaseModel):
+    programs: list[str]
+
+
+class RunReply(BaseModel):
+    outputs: dict[str, ValueReply]
+
+
+def missing_program(name: str, loss: str | None = None) -> NotFoundError:
+    return NotFoundError(
+        f"there is no program named {brief(name)}" + f"; earlier ones were lost when {loss}" * bool(loss)
+    )
 
 
 class PlaceInfo(BaseModel):

@@ -1,4 +1,4 @@
-"""REST on top of the engine: turns each request into the instructions that a batch would carry.
+"""REST on top of a session: turns each request into the instructions that a batch would carry.
 
 The server picks the ids, and each instruction runs at once, so that its error is the request's.
 """
@@ -7,15 +7,14 @@ import contextlib
 import itertools
 import secrets
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pydantic import RootModel
 
-from tensorwire_server.runtime.interpreter import Outcome
-from tensorwire_server.runtime.memory import Cell
+from tensorwire_server.runtime.table import Outcome
 from tensorwire_server.worker.rest import models, values
 from tensorwire_server.worker.session import Session
 from tensorwire_shared import dtypes, wire
@@ -28,17 +27,20 @@ from tensorwire_shared.errors import (
     LimitError,
     NotFoundError,
     OutOfRangeError,
+    SessionLostError,
     brief,
     from_code,
 )
-from tensorwire_shared.instructions import Encoded, Get, Put, encode
+from tensorwire_shared.instructions import Control, Describe, Encoded, Get, Put, encode
 from tensorwire_shared.limits import MAX_BODY_BYTES, MAX_JSON_ELEMENTS, MIB, format_size
 from tensorwire_shared.places import CPU, Layout, Place
 from tensorwire_shared.registry import find
-from tensorwire_shared.specs import WEAK, Spec, spec_of, to_literal
+from tensorwire_shared.specs import WEAK, Spec, spec_from_wire, spec_of, to_literal
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY, check_rows, check_selected_rows
 
 _Variable = RootModel[models.Part]
+_BYTES_PER_NUMBER, _BYTES_PER_LIST = 64, 80  # in a JSON reply, as Python's objects and as text
+_CREATING = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,20 +76,28 @@ class Workspace:
         self._ids = itertools.count()
         self._temporary: set[int] = set()
         self._lock = threading.Lock()
-        self._reply_size = self._reply_charged = 0
+        self._reply_size = self._reply_bytes = self._reply_charged = 0
+
+    @classmethod
+    def of(cls, session: Session) -> "Workspace":
+        with _CREATING:
+            workspace: Workspace = session.workspace or cls(session)
+            if session.mode == "rest":
+                session.workspace = workspace
+        return workspace
 
     @contextlib.contextmanager
-    def request(self) -> Iterator[None]:
+    def request(self) -> Iterator["Workspace"]:
         """Whatever a request makes and does not keep is freed at its end, even after an error."""
         with self._lock:
-            self._reply_size = 0
+            self._reply_size = self._reply_bytes = 0
             try:
-                yield
+                yield self
             finally:
-                self.session.user.accounts[CPU].charge(-self._reply_charged)
+                self.session.executor.tabs[CPU].charge(-self._reply_charged)
                 self._reply_charged = 0
                 temporary, self._temporary = self._temporary, set()
-                if not self.session.closed:
+                with contextlib.suppress(SessionLostError):  # closing it has freed them
                     self.session.run(list(temporary))
 
     def new_id(self) -> int:
@@ -95,11 +105,16 @@ class Workspace:
         self._temporary.add(id)
         return id
 
-    def run(self, instruction: Encoded, given: Mapping[int, Cell] | None = None) -> Outcome:
-        outcome = self.session.run([instruction], given)
+    def run(self, *instructions: Encoded) -> Outcome:
+        outcome = self.session.run(instructions)
         for failure in [*outcome.failures, *(failure for failure, _ in outcome.results if failure)]:
             raise from_code(failure.code, failure.message)
         return outcome
+
+    def ask(self, instruction: Control) -> Any:
+        """A query's result."""
+        results = self.run(encode(instruction)).results
+        return results[0][1] if results else None
 
     def keep(self, held: Held) -> str:
         # With the session in it, an id that is sent to the wrong session finds nothing, rather than another tensor.
@@ -118,7 +133,7 @@ class Workspace:
         del self._kept[name]
 
     def place(self, name: str | None) -> Place:
-        return self.session.engine.planner.backend(None if name is None else Place(name)).place
+        return self.session.executor.planner.backend(None if name is None else Place(name)).place
 
     def place_among(self, inputs: Sequence[Any], default: Place) -> Place:
         """The place of the first input that has one, which is where the others are meant to go."""
@@ -131,7 +146,7 @@ class Workspace:
 
     def put(self, spec: Spec, data: bytes) -> Held:
         id = self.new_id()
-        self.run(encode(Put(id, spec.wire, data)))
+        self.ask(Put(id, spec.wire, data))
         return Held((id,), (spec,))
 
     def put_npy(self, body: bytearray, place: Place) -> Held:
@@ -150,7 +165,7 @@ class Workspace:
             rows, value = self.take(given.rows, place, dtypes.int64), self.take(given.value, place, dtype)
             held = joined([rows, value], SELECTED_ROWS, given.height)
             check_selected_rows(*held.specs)
-            check_rows(np.frombuffer(self.render(rows, "bytes")["data"], rows.specs[0].dtype), given.height)
+            check_rows(self.array(rows), given.height)
             return held
         tensor = given if isinstance(given, models.Tensor) else models.Tensor(data=given)
         dtype = dtype if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
@@ -174,7 +189,7 @@ class Workspace:
             if weak and op.elementwise and position == len(request.inputs) - 1:
                 weak = any(isinstance(operand, Held) for operand in operands)
             operands.append(given if weak else self.take(given, place))
-        if name.startswith("random_") and not operands:
+        if op.keyed and len(operands) == op.tensors:
             operands.append(secrets.randbits(63))
         attrs = dict(request.attrs)
         for key, param in op.params.items():
@@ -209,25 +224,25 @@ class Workspace:
         call = Call(name, attrs).at(place)
         return self.launch(call, inputs, len(call.infer(specs)))
 
-    def launch(
-        self, call: Call, inputs: Sequence[Any], count: int, given: Mapping[int, Cell] | None = None
-    ) -> list[Held]:
+    def launch(self, call: Call, inputs: Sequence[Any], count: int) -> list[Held]:
         ids = tuple(self.new_id() for _ in range(count))
-        self.run((call.packed, ids, *inputs), given)
-        return [Held((id,), (self.session.interpreter.tensor(id).spec,)) for id in ids]
+        outcome = self.run((call.packed, ids, *inputs), *(encode(Describe(self.new_id(), id)) for id in ids))
+        return [Held((id,), (spec_from_wire(spec),)) for id, (_, spec) in zip(ids, outcome.results)]
 
     def pieces(self, held: Held) -> Iterator[memoryview]:
         """A plain tensor's bytes. The iterator holds the tensor, and may outlive the request."""
         outcome = self.run(encode(Get(self.new_id(), held.ids[0])))
         if not outcome.downloads:
             return iter([memoryview(outcome.results[0][1][1])])
+        return self.session.executor.pieces(outcome.downloads[0])
 
-        def download(cell: Cell) -> Iterator[memoryview]:
-            for piece in self.session.engine.planner.backend(cell.spec.place).pieces(cell.data, cell.spec):
-                self.session.idle = 0.0  # a slow download may outlast the lease
-                yield piece
+    def _raw(self, held: Held) -> bytearray:
+        raw = bytearray(held.specs[0].nbytes)
+        wire.filler(self.pieces(held))(memoryview(raw))
+        return raw
 
-        return download(outcome.downloads[0])
+    def array(self, held: Held) -> Any:
+        return np.ndarray(held.specs[0].shape, held.specs[0].dtype, self._raw(held))
 
     def render(self, held: Held, data: str | None = None) -> dict[str, Any]:
         """A value as a reply has it: with no data, or with its data as "bytes" or as a "list"."""
@@ -240,9 +255,7 @@ class Workspace:
         reply: dict[str, Any] = dict(zip(("dtype", "shape", "place", "layout"), spec.wire))
         if data is not None:
             self._count_reply(spec, data)
-            raw = bytearray(spec.nbytes)
-            wire.filler(self.pieces(held))(memoryview(raw))
-            reply["data"] = raw if data == "bytes" else values.to_list(np.ndarray(spec.shape, spec.dtype, raw))
+            reply["data"] = self._raw(held) if data == "bytes" else values.to_list(self.array(held))
         return reply
 
     def render_kept(self, held: Held) -> dict[str, Any]:
@@ -250,15 +263,18 @@ class Workspace:
 
     def _count_reply(self, spec: Spec, data: str) -> None:
         # An empty tensor of shape (10**9, 0) is still that many lists.
-        self._reply_size += spec.nbytes if data == "bytes" else max(itertools.accumulate((1, *spec.shape), int.__mul__))
+        *lists, numbers = itertools.accumulate((1, *spec.shape), int.__mul__)
+        self._reply_size += spec.nbytes if data == "bytes" else max([*lists, numbers])
         if self._reply_size > (MAX_BODY_BYTES if data == "bytes" else MAX_JSON_ELEMENTS):
             raise LimitError(
                 f"a reply may hold {MAX_JSON_ELEMENTS:,} elements in JSON and {format_size(MAX_BODY_BYTES)} in "
                 "msgpack; keep the result in a session, and download it with Accept: application/x-npy"
             )
-        # What it takes to build, past its first MiB: the data and its packed copy, or Python's numbers and their text.
-        more = max(0, self._reply_size * (2 if data == "bytes" else 64) - MIB) - self._reply_charged
+        # What it takes to build, past its first MiB: the data and its packed copy, or Python's objects and their text.
+        each = _BYTES_PER_LIST + 2 * _BYTES_PER_NUMBER if spec.kind == "c" else _BYTES_PER_NUMBER
+        self._reply_bytes += 2 * spec.nbytes if data == "bytes" else each * numbers + _BYTES_PER_LIST * sum(lists)
+        more = max(0, self._reply_bytes - MIB) - self._reply_charged
         if more > 0:
             purpose = "a reply (Accept: application/x-npy needs none)"
-            self.session.executor.reserve(self.session.user.accounts[CPU], more, purpose)
+            self.session.executor.reserve(self.session.executor.tabs[CPU], more, purpose)
             self._reply_charged += more

@@ -1,0 +1,85 @@
+"""The limit that the operating system holds this process's memory to, where a kernel's estimate falls short.
+
+Linux can limit only the private memory that is mapped, touched or not. So the limit is the resident memory that is
+allowed, plus what is mapped and untouched at the time: threads' stacks, and libraries' buffers. Past it an allocation
+fails, which raises MemoryError. Other systems have no such limit.
+"""
+
+import contextlib
+import importlib
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from tensorwire_server.backends import machine
+from tensorwire_shared.limits import MIB
+
+_STALE_SECONDS = 0.02
+
+
+class Ceiling:
+    def __init__(self) -> None:
+        self.allowance = (96 + 16 * machine.cpu_count()) * MIB  # each core has threads, with stacks and buffers
+        self.own_bytes = 0  # what the process takes with no tensor in it
+        self._limit: int | None = None
+        self._followed = 0.0
+        self._loading = 0
+        self._lock = threading.Lock()
+        self._process = psutil.Process()
+
+    def start(self) -> None:
+        self.own_bytes = self._resident()
+
+    def allow(self, nbytes: int) -> None:
+        self._limit = nbytes
+        self.follow(now=True)
+
+    def follow(self, now: bool = False) -> None:
+        """Call where much may soon be allocated."""
+        if sys.platform != "linux" or not (now or time.monotonic() > self._followed + _STALE_SECONDS):
+            return
+        with self._lock:
+            self._followed = time.monotonic()
+            ceiling = hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+            if self._limit is not None and not self._loading:
+                memory = self._process.memory_info()
+                untouched = max(0, memory.data - (memory.rss - memory.shared))
+                ceiling = min(self.own_bytes + self._limit + self.allowance + untouched, hard % (1 << 63))
+            resource.setrlimit(resource.RLIMIT_DATA, (ceiling, hard))
+
+    def load(self, module: str) -> Any:
+        """Import a library. It maps far more than it touches, and may abort if that is refused."""
+        with contextlib.nullcontext() if module in sys.modules else self._lifted():
+            return importlib.import_module(module)
+
+    @contextlib.contextmanager
+    def _lifted(self) -> Iterator[None]:
+        before = self._resident()
+        self._loading += 1
+        self.follow(now=True)
+        try:
+            yield
+        finally:
+            self._loading -= 1
+            # Another session may have allocated meanwhile, and that must not pass for the library's.
+            self.own_bytes += min(max(0, self._resident() - before), 512 * MIB)
+            self.follow(now=True)
+
+    def _resident(self) -> int:
+        """Without the pages of files, which all workers share."""
+        memory = self._process.memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+
+CEILING = Ceiling()
+
+
+def start_thread(work: Callable[[], object], name: str) -> None:
+    """Its stack is mapped at once, and many of them would otherwise use up the allowance."""
+    CEILING.follow(now=True)
+    threading.Thread(target=work, name=name, daemon=True).start()

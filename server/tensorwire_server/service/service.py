@@ -1,0 +1,238 @@
+"""The front process's state: users, their sessions and leases. Everything here runs on the event loop."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tensorwire_server.service.process import WorkerProcess
+from tensorwire_server.service.programs import CommonPrograms
+from tensorwire_server.service.records import Session, User
+from tensorwire_server.service.worker import Worker, wait_for
+from tensorwire_server.service.workers import Workers
+from tensorwire_server.worker.messages import Attach, Broken, Cancel, Close, Open, Probe, Pulse, Start
+from tensorwire_shared.caches import Cache
+from tensorwire_shared.errors import (
+    AuthenticationError,
+    CancelledError,
+    LimitError,
+    SessionLostError,
+    UnavailableError,
+    brief,
+)
+from tensorwire_shared.limits import MAX_SESSIONS
+from tensorwire_shared.places import Place
+
+log = logging.getLogger("tensorwire")
+_MAX_REMEMBERED = 4096
+_MAX_BACKLOG = 1024  # messages that a frozen worker has not read, each of which may hold a socket
+_PULSE_SECONDS = 0.25  # well within the second that the least patient client gives a heartbeat
+_AT_WORK = Pulse(busy=True, connected=True, quiet=float("inf"))
+
+
+def heartbeat_for(lease: float) -> float:
+    return min(lease / 4, 5.0)
+
+
+class Service:
+    def __init__(self, start: Start, memory_limit: int | None, lease: float, programs: CommonPrograms) -> None:
+        self.workers = Workers(start, memory_limit, self._on_event)
+        self.lease, self.heartbeat, self.programs = lease, start.heartbeat, programs
+        self.users: dict[str, User] = {}
+        self.everyone = User("(everyone)")  # owns the programs given by --program
+        self.sessions: dict[str, tuple[Session, Worker]] = {}  # the open ones
+        self.draining = False
+        self.chores: list[Callable[[], None]] = []  # run a few times a second
+        self._lost: Cache[str, tuple[User, str]] = Cache(_MAX_REMEMBERED)  # closed sessions, and why
+
+    async def start(self, first: WorkerProcess) -> None:
+        await self.workers.start(first)
+        if self.programs.files:
+            worker = self.workers.adopt(self.everyone)
+            for answer in await asyncio.gather(*self.programs.load(worker)):
+                if answer is None or answer.error is not None:
+                    raise answer.error if answer and answer.error else UnavailableError(worker.cause)
+        self.workers.in_background(self._keep_house())
+
+    @property
+    def problem(self) -> str | None:
+        """Why it takes no new session."""
+        return (
+            "a device is unusable" if self.workers.failures else "the server is shutting down" * self.draining or None
+        )
+
+    def user(self, name: str) -> User:
+        return self.users.setdefault(name, User(name))
+
+    def limit(self, user: User, place: Place) -> int:
+        whole, quota = self.workers.ledger.limits[place], user.quota(place)
+        return whole if quota is None else min(quota, whole)
+
+    def remove_user(self, user: User) -> None:
+        del self.users[user.name]
+        for session in self.sessions_of(user):
+            self.close_session(session, "its user's token was revoked")
+        if worker := self.workers.of(user):
+            worker.stop("its user's token was revoked")
+
+    def sessions_of(self, user: User | None) -> list[Session]:
+        return [session for session, _ in self.sessions.values() if user in (None, session.user)]
+
+    async def open_session(self, user: User, mode: str, label: str = "", common: bool = False) -> Session:
+        """With `common`, it is in the worker of everyone's programs."""
+        owner = self.everyone if common else user
+        self._check_may_open(user)
+        if self.workers.of(owner) is None:
+            await self.workers.ledger.make_room_for_worker()
+            self._check_may_open(user)
+        worker = self.workers.of(owner) or self._new_worker(owner)
+        self._check_backlog(worker)
+        if worker.members.get(user.name) is not user:
+            self.workers.admit(worker, user)
+        taken = {session.slot for session in worker.sessions.values()}
+        session = Session(user, mode, label, next(slot for slot in itertools.count() if slot not in taken))
+        self.sessions[session.id], worker.sessions[session.id] = (session, worker), session
+        worker.tell(Open(session.id, user.name, mode, session.slot))
+        session.log(logging.INFO, f"opened by {user.name!r}" + f" from {label!r}" * bool(label))
+        return session
+
+    def _check_may_open(self, user: User) -> None:
+        if self.problem:
+            raise UnavailableError(self.problem)
+        if self.users.get(user.name) is not user:
+            raise AuthenticationError("the token has been revoked")
+        if len(self.sessions_of(user)) >= MAX_SESSIONS:
+            raise LimitError(f"a user may have {MAX_SESSIONS} sessions; list them with `tensorwire status`")
+
+    def _new_worker(self, owner: User) -> Worker:
+        if owner is self.everyone:
+            self.programs.check_unchanged()
+        worker = self.workers.adopt(owner)
+        if owner is self.everyone:
+            self.programs.load(worker)
+        return worker
+
+    def _check_backlog(self, worker: Worker) -> None:
+        if worker.process.backlog > _MAX_BACKLOG:
+            raise UnavailableError("your worker process is not answering; `tensorwire workers stop` ends it")
+
+    def session(self, user: User, id: str, or_admin: bool = False) -> Session:
+        """Renews the lease. Another user's session gets the same answer as one that never was."""
+        session, _ = self.sessions.get(id, (None, None))
+        if session is None or not (session.user is user or (or_admin and user.admin)):
+            owner, reason = self._lost.get(id, (None, ""))
+            raise lost(id, reason if owner is user else "it was closed, its lease ran out, or the server restarted")
+        session.idle = 0.0
+        return session
+
+    def send(self, session: Session, message: Any, sock: socket.socket | None = None) -> None:
+        """Takes over `sock`."""
+        with sock or contextlib.nullcontext():
+            if session.closed.done():
+                raise lost(session.id, session.closed.result())
+            worker = self.sessions[session.id][1]
+            self._check_backlog(worker)
+            worker.tell(message, sock.detach() if sock else None)
+
+    def check_connection(self, session: Session, number: int) -> None:
+        if number <= session.connection:
+            raise CancelledError(f"connection {number} was replaced by connection {session.connection}")
+
+    def attach(self, session: Session, number: int, sock: socket.socket) -> None:
+        """Give the worker the socket of a new connection, which fences off the one before it."""
+        self.send(session, Attach(session.id, number), sock)
+        if number > session.connection:
+            session.connection = number
+            _drop_pipe(session)
+
+    def cancel(self, session: Session, through: int) -> None:
+        if through > session.cancelled:
+            self.send(session, Cancel(session.id, through))
+            session.cancelled = through
+
+    async def pulse(self, session: Session, is_heartbeat: bool) -> Pulse:
+        """A worker that is starting, or that a kernel keeps from answering, is at work."""
+        worker = self.sessions[session.id][1]
+        return await worker.ask(Probe(session.id, is_heartbeat), _PULSE_SECONDS) or _AT_WORK
+
+    def close_session(self, session: Session, reason: str, logged: str | None = None) -> None:
+        if session.closed.done():
+            return
+        _, worker = self.sessions.pop(session.id)
+        session.closed.set_result(reason)
+        session.closed_at = time.monotonic()
+        if session.mode != "request":
+            self._lost.put(session.id, (session.user, reason))
+        _drop_pipe(session)
+        worker.tell(Close(session.id))
+        session.log(logging.INFO, f"closed ({logged or reason})")
+
+    async def close_and_free(self, session: Session, closer: User) -> None:
+        """It waits a moment, so that the memory is there for whatever the caller does next."""
+        self.close_session(session, f"it was closed by {closer.name!r}", f"by {closer.name!r}")
+        await wait_for(session.freed, 2 * _PULSE_SECONDS)
+
+    async def activity(self) -> object:
+        """Something that changes whenever an op runs or data moves, and never equals itself while work goes on."""
+        workers = [worker for worker in self.workers.all if worker.is_wanted]
+        reports = await asyncio.gather(*(worker.survey(memory=False) for worker in workers))
+        rows = [row for report in reports if report for id, row in report.sessions.items() if id in self.sessions]
+        in_front = any(s.requests or (s.pipe is not None and s.pipe.is_delivering) for s in self.sessions_of(None))
+        if in_front or None in reports or any(row.working for row in rows):
+            return object()
+        return [worker.counts for worker in workers]
+
+    async def close(self) -> None:
+        for session in self.sessions_of(None):
+            self.close_session(session, "the server stopped")
+        await self.workers.stop(list(self.workers.all), "the server stopped")
+
+    def _on_event(self, worker: Worker, message: Broken | None) -> None:
+        if message is not None:
+            if message.session in self.sessions:
+                self.close_session(self.sessions[message.session][0], message.cause)
+            return
+        reason = f"{'the common' if worker.owner is self.everyone else 'your'} worker process ended: {worker.cause}"
+        for session in worker.sessions.values():
+            self.close_session(session, reason)
+        if worker.owner is not None:
+            worker.owner.loss = reason if any(worker.holding) else None
+            worker.owner.deaths += not worker.was_stopped
+
+    async def _keep_house(self) -> None:
+        tick = min(self.lease / 10, 0.25)
+        while True:
+            await asyncio.sleep(tick)
+            try:
+                # Time is counted in ticks, so that a stall of this process does not end every lease at once.
+                for session in self.sessions_of(None):
+                    session.idle = 0.0 if session.requests else session.idle + tick
+                    if self.lease < session.idle < self.lease + 1.5 * tick:
+                        self.workers.in_background(self._end_lease(session))
+                self.workers.end_unwanted(kept=self.everyone)
+                for chore in self.chores:
+                    chore()
+            except Exception:
+                log.exception("housekeeping failed")
+
+    async def _end_lease(self, session: Session) -> None:
+        """A batch on a stream renews it too, which only the worker sees."""
+        if not session.closed.done():
+            quiet = (await self.pulse(session, is_heartbeat=False)).quiet
+            session.idle = min(session.idle, quiet)
+            if session.idle > self.lease:
+                self.close_session(session, "its lease ran out")
+
+
+def lost(id: str, reason: str) -> SessionLostError:
+    return SessionLostError(f"there is no session {brief(id)}: {reason}")
+
+
+def _drop_pipe(session: Session) -> None:
+    pipe, session.pipe = session.pipe, None
+    if pipe is not None:
+        pipe.close()
