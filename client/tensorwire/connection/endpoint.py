@@ -50,6 +50,14 @@ def _retry_after(headers: Headers) -> float:
     return max(due - (_http_date(headers.get("date", "")) or time.time()), 0.0)
 
 
+def _check_not_redirect(url: str, status: int, headers: Headers) -> None:
+    if 300 <= status < 400 and (location := _location(headers)):
+        raise ProtocolError(
+            f"{url} redirects to {location} (status {status}), and redirects are not followed; "
+            "connect to the server's own address"
+        )
+
+
 def _location(headers: Headers) -> str:
     """Whoever answered wrote it, so it is escaped and short."""
     text = ascii(headers.get("location", ""))[1:-1]
@@ -88,10 +96,16 @@ class Endpoint:
     def http(self) -> "httpx.Client":
         import httpx  # on first use: it would double the time that importing Tensorwire takes
 
-        verify = self.tls if self.secure else False
+        verify, url = self.tls if self.secure else False, self.url
+        # httpx parses a redirect's target even when it will not follow it, and fails on a malformed one.
+        hooks = {"response": [lambda response: _check_not_redirect(url, response.status_code, response.headers)]}
         try:
             return httpx.Client(
-                headers=self.headers, verify=verify, trust_env=self.needs_proxy, timeout=SILENCE_SECONDS
+                headers=self.headers,
+                verify=verify,
+                trust_env=self.needs_proxy,
+                timeout=SILENCE_SECONDS,
+                event_hooks=hooks,
             )
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             raise InvalidArgumentError(
@@ -122,11 +136,7 @@ class Endpoint:
         return wire.unpack(response.content)
 
     def refusal(self, status: int, headers: Headers, body: bytes) -> TensorwireError | LinkDown:
-        if 300 <= status < 400 and (location := _location(headers)):
-            return ProtocolError(
-                f"{self.url} redirects to {location} (status {status}), and redirects are not followed; "
-                "connect to the server's own address"
-            )
+        _check_not_redirect(self.url, status, headers)
         error: TensorwireError
         try:
             detail = wire.unpack(body)["error"]

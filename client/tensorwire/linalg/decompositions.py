@@ -13,6 +13,7 @@ from tensorwire.functions.arguments import Operand
 from tensorwire.functions.arithmetic import imag, real
 from tensorwire.functions.creation import tril, triu, zeros_like
 from tensorwire.functions.linear_algebra import adjoint
+from tensorwire.functions.logic import where
 from tensorwire.functions.manipulation import pad
 from tensorwire.linalg.degeneracy import Precision, Spectrum, anywhere, largest, nan_where, zeros_with_nan_slope
 from tensorwire.linalg.solvers import identity, inv, solve
@@ -168,7 +169,9 @@ def _eig_gradient(gs: Grads, x_like: Like, outs: Sequence[Tensor]) -> Tensor:
         if g_values is not None:
             inner, is_used = inner + _diagonal_matrix(g_values), is_used | (g_values[..., None, :] != 0)
     # The vectors of a defective matrix are parallel within rounding, and the solution has no digits left.
-    is_accurate = largest(inv(back.detach()), -2) * precision.rounding < 1
+    is_singular = dispatch("slogdet", [back.detach()], {})[0][..., None, None] == 0
+    back = where(is_singular, identity(back), back)
+    is_accurate = (largest(inv(back.detach()), -2) * precision.rounding < 1) & ~is_singular
     return nan_where(anywhere(~is_accurate & (is_used | ~anywhere(is_used))), solve(back, inner @ back))
 
 

@@ -72,7 +72,9 @@ class AdamW(Optimizer):
         counts += steps
         sizes, epsilons = _corrected(batch, counts)
         factors = _factors(batch, gate)
-        own = {n: (_item(sizes, i), _item(epsilons, i)) for i, n in enumerate(batch.members) if n in grads}
+        # A slice is a view on the server, where an element is a copy and costs a GPU a launch.
+        keys = {n: (i, i + 1, 1) if self.params[n].ndim else i for i, n in enumerate(batch.members) if n in grads}
+        own = {n: (_item(sizes, key), _item(epsilons, key)) for n, key in keys.items()}
         for n, grad in grads.items():
             whole = self.params[n], self._state[n]["mean"], self._state[n]["square"]
             if isinstance(grad, SelectedRows) and batch.group.relies_on("lazy"):
@@ -96,8 +98,8 @@ class AdamW(Optimizer):
         super()._load_state(states)
 
 
-def _item(vector: Tensor, position: int) -> Tensor:
-    """An element that is not a view, and so costs the client nothing to keep up to date."""
+def _item(vector: Tensor, position: int | tuple[int, int, int]) -> Tensor:
+    """It shares no writes with the vector, and so costs the client nothing to keep up to date."""
     return apply("getitem", vector, index=(position,))
 
 

@@ -38,6 +38,8 @@ def fitted(given: Any, param: Tensor) -> Gradient | None:
             f"a gradient of {grad.dtype}{list(grad.shape)} on {grad.place} does not fit a parameter of "
             f"{param.dtype}{list(param.shape)} on {param.place}"
         )
+    if isinstance(grad, Tensor) and is_tracing():  # host data was put on the default place before the trace saw it
+        return beside(grad, param.place)
     return grad
 
 
