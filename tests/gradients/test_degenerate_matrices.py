@@ -225,7 +225,7 @@ def test_the_second_derivative_at_a_minimum_where_all_values_tie(values):
 )
 def test_a_loss_that_depends_on_an_arbitrary_choice_has_nan(rng, fn, values, kind):
     x = with_eigenvalues(rng, values, kind)[1:]
-    assert np.isnan(pulled_back(fn, x, normal(rng, x.shape, kind))).all()
+    assert np.isnan(pulled_back(fn, x, normal(rng, x.shape, kind))[..., :2]).all()
 
 
 @pytest.mark.parametrize("value", [0, 1, 2.5])

@@ -27,7 +27,9 @@ def work(server):
     for path in "/healthz", "/metrics", "/v1/status", "/":
         httpx.get(server.url + path).raise_for_status()
     # Whether the socket or the request to close arrives first decides if there is a line for the former.
-    return session.id, [line for line in server.log().splitlines() if "disconnected" not in line]
+    start, *lines = [line for line in server.log().splitlines() if "disconnected" not in line]
+    assert "kernels on " in start
+    return session.id, lines
 
 
 def test_text(place):

@@ -131,7 +131,7 @@ def test_max_pooling_chooses_alike_among_infinities_nans_and_ties(values, layout
         functional.max_pool2d(theirs, 3, 2, 1),
     )
     g = np.arange(1, out.size + 1, dtype="float32").reshape(out.shape)
-    np.testing.assert_array_equal(out, expected.detach())
+    np.testing.assert_array_equal(out.numpy(), expected.detach())
     np.testing.assert_array_equal(tw.grad(out, ours, g)[0], torch.autograd.grad(expected, theirs, torch.tensor(g))[0])
 
 

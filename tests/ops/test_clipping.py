@@ -30,7 +30,10 @@ def test_dense_and_sparse_gradients_are_clipped_as_in_pytorch(session, other, na
     @wrap
     def clipped(ids, rows, weights, *args):
         table.grad = far.grad = None
-        (tw.sum(tw.nn.embedding(ids, table, True) * rows) + tw.sum(far.copy_to(table.place) * weights)).backward()
+        (
+            tw.sum(tw.nn.embedding(ids, table, True) * rows)
+            + tw.sum(far.copy_to(table.place, blocking=False) * weights)
+        ).backward()
         return getattr(optim, name)({"table": table, "tied": table, "rest": [far, unused]}, *args)
 
     for _ in range(3):

@@ -35,8 +35,8 @@ SETTINGS = {  # a function of a 4 x 4 matrix, with a number that 16 bits would l
     "batch_norm": lambda x: nn.batch_norm(x * 2**-12, None, None, training=True, eps=2e-8),
     "running batch_norm": lambda x: nn.batch_norm(x * 2**-12, *tw.zeros((2, 4), dtype=x.dtype), eps=2e-8),
     "attention": lambda x: nn.scaled_dot_product_attention(x * 2**-9, x * 2**-9, x, scale=70000.0),
-    "var": lambda x: tw.var(x * 2**-6, correction=15.999),
-    "std": lambda x: tw.std(x, correction=15.999),
+    "var": lambda x: tw.var(x * 2**-6, correction=15.999, keepdims=True) * tw.ones_like(x),
+    "std": lambda x: tw.std(x, correction=15.999, keepdims=True) * tw.ones_like(x),
     "round": lambda x: tw.round(x, 5) + x,
     "pinv": lambda x: linalg.pinv(x, rtol=1e-8),
 }

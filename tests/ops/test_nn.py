@@ -230,7 +230,7 @@ IMAGES, FILTERS = normal(1, 2, 4, 4), normal(3, 2, 3, 3)
         (lambda: nn.conv2d(IMAGES, FILTERS, layout="NHWC"), "4 channels"),
         (lambda: nn.conv2d(IMAGES, FILTERS, layout="CHWN"), "CHWN"),
         (lambda: nn.conv2d(IMAGES, FILTERS, stride=0), "stride"),
-        (lambda: nn.conv2d(IMAGES, FILTERS, padding="same"), "integer"),
+        (lambda: nn.conv2d(IMAGES, FILTERS, padding="full"), "padding"),
         (lambda: nn.conv2d(IMAGES, FILTERS, dilation=2), "spans 5"),
         (lambda: nn.conv2d(IMAGES[0], FILTERS), "batch of images"),
         (lambda: nn.max_pool2d(IMAGES.astype("uint8"), 2), "uint8"),

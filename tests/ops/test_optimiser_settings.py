@@ -97,7 +97,7 @@ def test_a_random_training_run_follows_pytorch(session, other, tmp_path, kind, m
             optimiser.momentum = 1
             for group, momentum in zip(optimiser.param_groups, momenta):
                 group["momentum"] = momentum
-        for group, value in zip(reference.param_groups, saved):
+        for group, value in zip(optimiser.param_groups, saved):
             group["weight_decay"] = value
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import struct
+import typing
 
 import msgpack
 import numpy as np
@@ -13,7 +14,7 @@ from msgpack import packb as pack
 import tensorwire as tw
 from rest.raw_client import Client, Posts, Refused, Stream, call, frame
 from servers import ROOT
-from tensorwire_server.engine import controls
+from tensorwire_shared import instructions
 
 PAGE = (ROOT / "docs" / "protocol.md").read_text()
 KINDS = {name: int(number) for number, name in re.findall(r"\| (\d+)(?: \|)? `([A-Z0-9]+)`", PAGE)}
@@ -46,7 +47,8 @@ def numbers(value):
 
 
 def test_the_page_lists_every_instruction_and_kind_of_attribute():
-    assert set(re.findall(r'^\| `\["(\w+)", (?:id|ticket)', PAGE, re.MULTILINE)) == set(controls._HANDLERS)
+    listed = re.findall(r'^\| `\["(\w+)", (?:id|ticket)', PAGE, re.MULTILINE)
+    assert {instructions.kind_of((name, 0)) for name in listed} == set(typing.get_args(instructions.Control))
     assert {kind.name: kind.value for kind in tw.AttrKind} == KINDS
 
 

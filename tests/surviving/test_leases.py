@@ -117,6 +117,6 @@ def test_after_a_restart_old_tensors_are_lost_and_harm_no_new_one(place, transpo
 def test_a_private_server_that_dies_is_reported_at_once():
     with tw.connect() as session:
         x = tw.ones(2)
-        session._server._process.kill()
+        session.server._process.kill()
         with pytest.raises(tw.SessionLostError, match="private server has exited"):
             x.numpy()
