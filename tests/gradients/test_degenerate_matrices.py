@@ -252,6 +252,17 @@ def test_qr_with_a_dependent_column(rng, shape, dependent, kind):
         np.testing.assert_allclose(leading[:, :1], pulled_back(lambda x: linalg.qr(x).Q, x[:, :1], weights[:, :1]))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_the_last_column_of_a_square_q_does_not_depend_on_the_last_of_the_matrix(rng, dtype):
+    for x, weights in normal(rng, (6, 2, 4, 4)):
+        singular = x.copy()
+        singular[:, 3] = x[:, :3] @ normal(rng, 3)
+        if not np.linalg.qr(singular.astype(dtype)).R.diagonal().all():
+            continue
+        found, wanted = (pulled_back(lambda x: linalg.qr(x).Q ** 2, m, weights) for m in (singular.astype(dtype), x))
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
 @pytest.mark.parametrize("dependent", [1, 3])
 def test_cholesky_of_a_matrix_that_is_barely_definite(rng, dependent):
     lower = np.tril(normal(rng, (6, 4, 4)), -1) / 2 + np.eye(4)

@@ -204,14 +204,14 @@ def _qr_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
         gq, q = _with_complement(gq, q, columns, precision), q[..., :columns]
         gr, r, inner = gr[..., :columns, :], r[..., :columns, :], columns
     gr = triu(gr)
-    mixed = gr @ adjoint(r) - adjoint(q) @ gq
-    if inner == columns:
-        upper = _halved_diagonal(triu(mixed))
-        result = _right_divide(q @ (upper + adjoint(upper)) + gq, adjoint(r))
-    else:
-        square = _right_divide(q @ _halved_diagonal(tril(_skew(-mixed))), adjoint(r[..., :inner]))
-        result = pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
-    return nan_where(_is_lost_to_rank(gq, gr, q, r, precision), result)
+    turned = adjoint(q) @ gq
+    numerator = q @ _halved_diagonal(tril(_skew(turned - gr @ adjoint(r))))
+    if q.shape[-2] != inner:  # for a square Q this term is only rounding, which a small pivot would magnify
+        numerator = numerator + (gq - q @ turned)
+    result = _right_divide(numerator, adjoint(r[..., :inner]))
+    if inner != columns:
+        result = pad(result, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)])
+    return nan_where(_is_lost_to_rank(gq, gr, q, r, precision), result + q @ gr)
 
 
 gradient("qr", _qr_gradient)
