@@ -8,6 +8,7 @@ import types
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -66,6 +67,27 @@ def test_another_librarys_array_is_read_at_each_call(session, make):
         batch += 1
     batch = make(2)
     assert as_capture().tolist() == [2, 2]
+
+
+FOREIGN = {
+    "a parameter": lambda: torch.nn.Parameter(torch.ones(2)),
+    "bfloat16": lambda: torch.ones(2, dtype=torch.bfloat16),
+    "8-bit floats": lambda: torch.ones(2).to(torch.float8_e5m2),
+    "a series": lambda: pd.Series([1.0, 1.0]),
+    "a mixed frame": lambda: pd.DataFrame({"a": [1.0], "b": [1]}),
+}
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_captured_data_that_numpy_cannot_view_is_watched_too(session, kind):
+    data = FOREIGN[kind]()
+    total = tw.jit(lambda: tw.asarray(data).sum())
+    assert total().item() == 2
+    with torch.no_grad():
+        getattr(data, "iloc", data)[:] = 4
+    assert total().item() == 8
+    data = FOREIGN[kind]()
+    assert total().item() == 2
 
 
 def test_a_large_captured_array_is_named_in_a_warning(session):

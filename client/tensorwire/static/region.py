@@ -81,6 +81,13 @@ class _BlockLeaf(Leaf):
             raise ProgramError("a branch or loop body cannot set the .grad of a tensor from outside it")
 
 
+class Upload(NamedTuple):
+    """Host data that a traced function made a tensor of."""
+
+    origin: Any  # as the user gave it
+    array: Any  # as a NumPy array, which may be a copy
+
+
 @dataclass(slots=True)
 class Capture:
     source: Any  # the tensor from outside
@@ -102,7 +109,7 @@ class Region(Tracer):
             raise LimitError(f"branches and loops may be nested {MAX_BLOCK_DEPTH} deep")
         self.captures: dict[Hashable, Capture] = {}
         self.constants: dict[int, Any] = {}  # host arrays, which a static program uploads when it first runs
-        self.uploaded: list[Any] = []  # the host arrays that a traced function made tensors of
+        self.uploaded: list[Upload] = []
         self.key: tuple[Tensor, ...] = ()  # the seed and counter
         self.draws = 0
         self.iteration: Tensor | None = None  # in a loop's body
@@ -119,11 +126,11 @@ class Region(Tracer):
     def parameter(self, spec: Spec, edge: Edge | None = None) -> Tensor:
         return symbol(self.new_parameter(spec), edge)
 
-    def constant(self, array: Any, spec: Spec) -> Tensor:
+    def constant(self, array: Any, spec: Spec, origin: Any) -> Tensor:
         root, copy = self.lineage[0], array.astype(spec.dtype, order="C")
         if self.session is not None:
             source = Tensor(transfer.upload(self.session, copy, spec))
-            root.uploaded.append(array)
+            root.uploaded.append(Upload(origin, array))
         else:
             source = root.parameter(spec)
             root.constants[source._value.id] = copy

@@ -35,7 +35,7 @@ def to_tensor(
     )
     array = foreign.castable(array, spec.dtype)
     if (region := scope.get().region) is not None:
-        return region.constant(array, spec)
+        return region.constant(array, spec, obj)
     assert session is not None
     return Tensor(transfer.upload(session, array, spec))
 

@@ -24,8 +24,8 @@ class Tracer(Recording):
     def wrap(self, value: Value) -> Tensor: ...
 
     @abc.abstractmethod
-    def constant(self, array: Any, spec: Spec) -> Tensor:
-        """Host data. Writes to it last for one run."""
+    def constant(self, array: Any, spec: Spec, origin: Any) -> Tensor:
+        """Host data, which the user gave as `origin`. Writes to it last for one run."""
 
     @abc.abstractmethod
     def is_proxy(self, x: Tensor) -> bool:

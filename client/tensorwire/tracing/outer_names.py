@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -17,8 +17,12 @@ import numpy as np
 
 from tensorwire.connection.sites import is_library
 from tensorwire.core.session import Session
+from tensorwire.static.region import Upload
 from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.conversion import host_array
+from tensorwire.tensor.foreign import from_torch, is_pandas, is_torch
 from tensorwire.tensor.views import root_of
+from tensorwire_shared.errors import TensorwireError
 from tensorwire_shared.limits import MIB
 
 _MAX_NAMES = 20_000
@@ -130,7 +134,7 @@ def _search(roots: Mapping[str, Any]) -> list[_Name]:
     found, seen, budget = [], {}, _MAX_NAMES
     while queue and budget:
         name, budget = queue.popleft(), budget - 1
-        if hasattr(type(name.value), "__dlpack__"):
+        if hasattr(type(name.value), "__dlpack__") or is_pandas(name.value):
             found.append(name)
         elif id(name.value) not in seen:
             seen[id(name.value)] = name.value
@@ -140,11 +144,29 @@ def _search(roots: Mapping[str, Any]) -> list[_Name]:
 
 
 def _memory_of(value: Any) -> Any:
-    """The host memory of another library's array, if it has any."""
+    """The host memory of another library's array, if it has any that can be seen without a copy."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if is_torch(value):
+            return from_torch(value) if value.is_cpu else None
+        return None if is_pandas(value) else np.asarray(value)
+    return None
+
+
+def _uploads_from(value: Any, uploaded: Sequence[Upload]) -> list[Upload]:
+    """Those of the value itself and of its views, each once."""
+    memory, found = _memory_of(value), {}
+    for upload in uploaded:
+        if upload.origin is value or (memory is not None and np.may_share_memory(upload.array, memory)):
+            found[id(upload.origin)] = upload
+    return list(found.values())
+
+
+def _contents_of(origin: Any) -> Hashable:
     try:
-        return value if isinstance(value, np.ndarray) else np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):
-        return np.empty(0)
+        array = host_array(origin)
+    except TensorwireError:  # tracing again will say what is wrong with it
+        return None
+    return array.shape, array.dtype, array.tobytes()
 
 
 class OuterNames:
@@ -153,7 +175,7 @@ class OuterNames:
     def __init__(self, fn: Callable[..., Any], statics: Mapping[str, Any]) -> None:
         self._roots = {**statics, "": fn}
         self._watch(_search(self._roots))
-        self._contents: list[tuple[Any, bytes]] = []
+        self._contents: list[tuple[Any, Hashable]] = []
         self.frozen: list[str] = []  # the arrays that are too large to compare at each call
 
     def _watch(self, names: list[_Name]) -> None:
@@ -173,25 +195,24 @@ class OuterNames:
     def reaches(self, root: Tensor) -> bool:
         return id(root) in self._reached
 
-    def watch_arrays(self, uploaded: Sequence[Any]) -> None:
+    def watch_arrays(self, uploaded: Sequence[Upload]) -> None:
         """Also watch the names of these host arrays, of which the trace holds copies, and what is in them."""
         names, room = [], _MAX_COMPARED_BYTES
         for name in _search(self._roots) if uploaded else ():
-            memory = None if isinstance(name.value, Tensor) else _memory_of(name.value)
-            parts = [] if memory is None else [array for array in uploaded if np.may_share_memory(array, memory)]
+            parts = [] if isinstance(name.value, Tensor) else _uploads_from(name.value, uploaded)
             if parts:
                 names.append(name)
-            for part in {id(part): part for part in parts}.values():
-                if part.nbytes <= room:
-                    room -= part.nbytes
-                    self._contents.append((part, part.tobytes()))
-                elif part.flags.writeable:
+            for origin, array in parts:
+                if array.nbytes <= room:
+                    room -= array.nbytes
+                    self._contents.append((origin, _contents_of(origin)))
+                elif array.flags.writeable or is_pandas(origin):  # pandas lends its memory read-only
                     self.frozen.append(name.text.removeprefix("."))
         self._watch(self._names + names)
 
     def is_current(self) -> bool:
-        for array, before in self._contents:
-            if array.tobytes() != before:
+        for origin, before in self._contents:
+            if _contents_of(origin) != before:
                 return False
         return self.rebound() is None
 
