@@ -135,6 +135,25 @@ def test_a_replaced_tensor_is_noticed(session, way):
             assert fn().item() in (value, 2 * value)
 
 
+@pytest.mark.parametrize("change", ["append", "replace", "add a key"])
+def test_a_captured_container_that_grows_is_noticed(same_as_eager, change):
+    def scenario(jit):
+        model = types.SimpleNamespace(layers=[tw.ones(1)], extras={0: tw.ones(1)})
+        fn = jit(lambda: sum(model.extras.values(), model.layers[-1]))
+        results = [fn()]
+        for n in 1, 2:
+            if change == "append":
+                model.layers.append(tw.full(1, 10.0 * n))
+            elif change == "replace":
+                model.layers = [*model.layers, tw.full(1, 10.0 * n)]
+            else:
+                model.extras[n] = tw.full(1, 10.0 * n)
+            results.append(fn())
+        return results
+
+    same_as_eager(scenario)
+
+
 def test_a_tensor_that_is_reached_unseen_gives_one_warning(session):
     class Model:
         w = tw.ones(1)

@@ -176,6 +176,7 @@ class OuterNames:
         self._roots = {**statics, "": fn}
         self._watch(_search(self._roots))
         self._contents: list[tuple[Any, Hashable]] = []
+        self._lengths: list[int] = []  # of the containers on the way, since one more item may be one more layer
         self.frozen: list[str] = []  # the arrays that are too large to compare at each call
 
     def _watch(self, names: list[_Name]) -> None:
@@ -185,6 +186,7 @@ class OuterNames:
             while step is not None and id(step) not in steps:
                 steps[id(step)], step = step, step.parent
         self._steps = [step for step in steps.values() if step.holder is not None]
+        self._containers = [step.value for step in steps.values() if issubclass(type(step.value), list | dict | deque)]
 
     def keep(self, captured: Collection[Any]) -> None:
         """Forget all but the names of the tensors with these ids."""
@@ -209,12 +211,13 @@ class OuterNames:
                 elif array.flags.writeable or is_pandas(origin):  # pandas lends its memory read-only
                     self.frozen.append(name.text.removeprefix("."))
         self._watch(self._names + names)
+        self._lengths = list(map(len, self._containers))
 
     def is_current(self) -> bool:
         for origin, before in self._contents:
             if _contents_of(origin) != before:
                 return False
-        return self.rebound() is None
+        return self.rebound() is None and list(map(len, self._containers)) == self._lengths
 
     def rebound(self) -> str | None:
         """A name that now stands for another tensor, if there is one."""
