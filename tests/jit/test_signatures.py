@@ -176,6 +176,13 @@ def test_running_op_by_op_gives_one_warning(session):
     assert x.tolist() == [4, 4]
 
 
+def test_a_pandas_argument_keeps_its_labels_and_methods(session, op_by_op):
+    frame = pd.DataFrame([[1.0, 2.0], [3.0, 4.0]])
+    assert tw.jit(lambda frame: tw.asarray(frame[0]))(frame).tolist() == [1, 3]
+    assert tw.jit(lambda column: tw.asarray(column.var()))(frame[0]).item() == 2
+    assert len(op_by_op()) == 2
+
+
 def only_real_floats(x, p):
     if not isinstance(p, float):
         raise TypeError("a float, please")

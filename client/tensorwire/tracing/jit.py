@@ -12,6 +12,7 @@ from tensorwire.core.session import Session, session_of
 from tensorwire.static.numbers import FixedFloat
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.foreign import is_pandas
 from tensorwire.tensor.scope import grad_enabled, scope
 from tensorwire.tracing.call import obstacle_to, run, sources_for
 from tensorwire.tracing.notices import Notices
@@ -22,6 +23,7 @@ from tensorwire_shared.errors import InvalidTypeError, ProgramError
 
 MAX_TRACES = 64  # signatures for each function; the one that was used longest ago makes room
 _MAX_VARIANTS = 4  # of one signature, which differ in what the function captured
+_GIVEN_PANDAS = "it is given pandas data, whose indexing and methods are not a tensor's. Pass tw.asarray(data)"
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -48,6 +50,9 @@ def jit(fn: Callable[_P, _R]) -> Callable[_P, _R]:
             if isinstance(leaf, Tensor):
                 first = leaf if first is None else first
             elif is_array_type(leaf.__class__):
+                if is_pandas(leaf):
+                    traces.notices.op_by_op(_GIVEN_PANDAS)
+                    return fn(*args, **kwargs)
                 uploaded.append(n)
         session = current_session() if first is None else session_of(first._value)
         for n in uploaded:
