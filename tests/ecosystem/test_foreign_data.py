@@ -178,3 +178,18 @@ def test_odd_bools_in_a_saved_program(tmp_path):
     program.save(path)
     path.write_bytes(path.read_bytes().replace(marks, bytes([7, 0] * 8)))
     assert Executor().run(Program.load(path), fetch_list="mask")[0].tobytes() == marks
+
+
+def test_a_pytorch_tensor_is_compared_by_element():
+    x, labels = tw.asarray([1, 2]), torch.tensor([1, 3])
+    assert (x == labels).tolist() == (labels == x).tolist() == [True, False]
+    assert (x != labels).tolist() == (x < labels).tolist() == [False, True]
+    assert (x * labels).tolist() == [1, 6]
+
+
+@pytest.mark.parametrize("make", [pd.Series, torch.tensor], ids=["pandas", "torch"])
+def test_an_in_place_operator_writes_other_libraries_data(make):
+    x = tw.ones(3)
+    part = x[1:]
+    part += make([1.0, 2.0])
+    assert isinstance(part, tw.Tensor) and x.tolist() == [1, 2, 3]

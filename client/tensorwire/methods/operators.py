@@ -9,6 +9,7 @@ from tensorwire.structured import SelectedRows
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.foreign import is_pandas, is_torch
 from tensorwire_shared.scalar import Scalar
 
 _Binary = Callable[[Any, Any], Tensor]
@@ -17,7 +18,7 @@ _OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tup
 
 def _operator(name: str) -> _Binary:
     def method(self: Tensor, other: Any) -> Tensor:
-        if type(other) is Tensor or type(other) is float or isinstance(other, _OPERAND_TYPES):
+        if type(other) is Tensor or type(other) is float or isinstance(other, _OPERAND_TYPES) or is_torch(other):
             return apply(name, self, other)
         return NotImplemented  # type: ignore[no-any-return]
 
@@ -33,7 +34,10 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     def in_place(self: Tensor, other: Any) -> Tensor:
         if isinstance(other, SelectedRows) and name in ("add", "subtract"):
             return (other if name == "add" else -other).add_into(self)
-        return writes.update(self, name, other) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+        # Left to pandas, `x += series` would give the name a series and write nothing.
+        if isinstance(other, _OPERAND_TYPES) or is_torch(other) or is_pandas(other):
+            return writes.update(self, name, other)
+        return NotImplemented  # type: ignore[no-any-return]
 
     return _operator(name), reflected, in_place
 
