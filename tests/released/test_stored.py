@@ -40,6 +40,19 @@ def test_pickled_tensors(session):
     assert (value["half"].dtype, value["half"].tolist()) == (tw.bfloat16, [1.5, -2])
 
 
+@pytest.mark.parametrize(
+    ("module", "name", "fn"),
+    [
+        ("solvers", "SlogdetResult", tw.linalg.slogdet),
+        ("decompositions", "EigResult", tw.linalg.eigh),
+        ("decompositions", "QRResult", tw.linalg.qr),
+        ("decompositions", "SVDResult", tw.linalg.svd),
+    ],
+)
+def test_a_pickled_result_finds_its_class(session, module, name, fn):
+    assert pickle.loads(f"ctensorwire.linalg.{module}\n{name}\n.".encode()) is type(fn(tw.eye(2)))
+
+
 def test_a_program(session):
     """It holds y = x @ [[1], [2]] + 0.5, negated if its sum is below zero, and a counter."""
     program = Program.load(DATA / "program-1.twp")

@@ -1,7 +1,6 @@
 """Determinants."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tensorwire.autograd.shaping import conjugate, widened
 from tensorwire.functions import statistical
@@ -12,16 +11,11 @@ from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.functions.logic import where
 from tensorwire.linalg.decompositions import svd
 from tensorwire.linalg.degeneracy import Precision, anywhere, largest
-from tensorwire.linalg.solvers import identity, inv
+from tensorwire.linalg.solvers import SlogdetResult, identity, inv
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
 from tensorwire.tensor.rules import gradient
 from tensorwire_shared import dtypes
-
-
-class SlogdetResult(NamedTuple):
-    sign: Tensor
-    logabsdet: Tensor
 
 
 def det(x: Operand, /) -> Tensor:

@@ -1,6 +1,7 @@
 """Inverses and systems. A singular matrix raises LinAlgError at the next wait."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorwire.autograd.shaping import widened
 from tensorwire.functions.arguments import Operand, integer, tensor
@@ -12,6 +13,11 @@ from tensorwire.tensor.rules import gradient, joint_gradient
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
+
+
+class SlogdetResult(NamedTuple):  # stored pickles look for it in this module
+    sign: Tensor
+    logabsdet: Tensor
 
 
 def identity(x: Tensor, axis: int = -1) -> Tensor:
