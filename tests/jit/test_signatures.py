@@ -8,6 +8,7 @@ import types
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -68,6 +69,27 @@ def test_another_librarys_array_is_read_at_each_call(session, make):
     assert as_capture().tolist() == [2, 2]
 
 
+FOREIGN = {
+    "a parameter": lambda: torch.nn.Parameter(torch.ones(2)),
+    "bfloat16": lambda: torch.ones(2, dtype=torch.bfloat16),
+    "8-bit floats": lambda: torch.ones(2).to(torch.float8_e5m2),
+    "a series": lambda: pd.Series([1.0, 1.0]),
+    "a mixed frame": lambda: pd.DataFrame({"a": [1.0], "b": [1]}),
+}
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_captured_data_that_numpy_cannot_view_is_watched_too(session, kind):
+    data = FOREIGN[kind]()
+    total = tw.jit(lambda: tw.asarray(data).sum())
+    assert total().item() == 2
+    with torch.no_grad():
+        getattr(data, "iloc", data)[:] = 4
+    assert total().item() == 8
+    data = FOREIGN[kind]()
+    assert total().item() == 2
+
+
 def test_a_large_captured_array_is_named_in_a_warning(session):
     table = np.ones(1 << 18)
     with pytest.warns(RuntimeWarning, match="holds a copy of the array table"):
@@ -113,6 +135,25 @@ def test_a_replaced_tensor_is_noticed(session, way):
             assert fn().item() in (value, 2 * value)
 
 
+@pytest.mark.parametrize("change", ["append", "replace", "add a key"])
+def test_a_captured_container_that_grows_is_noticed(same_as_eager, change):
+    def scenario(jit):
+        model = types.SimpleNamespace(layers=[tw.ones(1)], extras={0: tw.ones(1)})
+        fn = jit(lambda: sum(model.extras.values(), model.layers[-1]))
+        results = [fn()]
+        for n in 1, 2:
+            if change == "append":
+                model.layers.append(tw.full(1, 10.0 * n))
+            elif change == "replace":
+                model.layers = [*model.layers, tw.full(1, 10.0 * n)]
+            else:
+                model.extras[n] = tw.full(1, 10.0 * n)
+            results.append(fn())
+        return results
+
+    same_as_eager(scenario)
+
+
 def test_a_tensor_that_is_reached_unseen_gives_one_warning(session):
     class Model:
         w = tw.ones(1)
@@ -133,6 +174,13 @@ def test_running_op_by_op_gives_one_warning(session):
     (warning,) = caught
     assert "runs op by op" in str(warning.message) and warning.filename == __file__
     assert x.tolist() == [4, 4]
+
+
+def test_a_pandas_argument_keeps_its_labels_and_methods(session, op_by_op):
+    frame = pd.DataFrame([[1.0, 2.0], [3.0, 4.0]])
+    assert tw.jit(lambda frame: tw.asarray(frame[0]))(frame).tolist() == [1, 3]
+    assert tw.jit(lambda column: tw.asarray(column.var()))(frame[0]).item() == 2
+    assert len(op_by_op()) == 2
 
 
 def only_real_floats(x, p):
