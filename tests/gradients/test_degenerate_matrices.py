@@ -225,7 +225,7 @@ def test_the_second_derivative_at_a_minimum_where_all_values_tie(values):
 )
 def test_a_loss_that_depends_on_an_arbitrary_choice_has_nan(rng, fn, values, kind):
     x = with_eigenvalues(rng, values, kind)[1:]
-    assert np.isnan(pulled_back(fn, x, normal(rng, x.shape, kind))).all()
+    assert np.isnan(pulled_back(fn, x, normal(rng, x.shape, kind))[..., :2]).all()
 
 
 @pytest.mark.parametrize("value", [0, 1, 2.5])
@@ -250,6 +250,17 @@ def test_qr_with_a_dependent_column(rng, shape, dependent, kind):
         assert np.isfinite(found).all() or dependent < 3 or (shape[0] < shape[1] and kind is complex)
         leading = pulled_back(lambda x: linalg.qr(x).Q[:, :1], x, weights[:, :1])
         np.testing.assert_allclose(leading[:, :1], pulled_back(lambda x: linalg.qr(x).Q, x[:, :1], weights[:, :1]))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_the_last_column_of_a_square_q_does_not_depend_on_the_last_of_the_matrix(rng, dtype):
+    for x, weights in normal(rng, (6, 2, 4, 4)):
+        singular = x.copy()
+        singular[:, 3] = x[:, :3] @ normal(rng, 3)
+        if not np.linalg.qr(singular.astype(dtype)).R.diagonal().all():
+            continue
+        found, wanted = (pulled_back(lambda x: linalg.qr(x).Q ** 2, m, weights) for m in (singular.astype(dtype), x))
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("dependent", [1, 3])

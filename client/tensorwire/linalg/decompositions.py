@@ -13,6 +13,7 @@ from tensorwire.functions.arguments import Operand
 from tensorwire.functions.arithmetic import imag, real
 from tensorwire.functions.creation import tril, triu, zeros_like
 from tensorwire.functions.linear_algebra import adjoint
+from tensorwire.functions.logic import where
 from tensorwire.functions.manipulation import pad
 from tensorwire.linalg.degeneracy import Precision, Spectrum, anywhere, largest, nan_where, zeros_with_nan_slope
 from tensorwire.linalg.solvers import identity, inv, solve
@@ -168,7 +169,9 @@ def _eig_gradient(gs: Grads, x_like: Like, outs: Sequence[Tensor]) -> Tensor:
         if g_values is not None:
             inner, is_used = inner + _diagonal_matrix(g_values), is_used | (g_values[..., None, :] != 0)
     # The vectors of a defective matrix are parallel within rounding, and the solution has no digits left.
-    is_accurate = largest(inv(back.detach()), -2) * precision.rounding < 1
+    is_singular = dispatch("slogdet", [back.detach()], {})[0][..., None, None] == 0
+    back = where(is_singular, identity(back), back)
+    is_accurate = (largest(inv(back.detach()), -2) * precision.rounding < 1) & ~is_singular
     return nan_where(anywhere(~is_accurate & (is_used | ~anywhere(is_used))), solve(back, inner @ back))
 
 
@@ -204,14 +207,14 @@ def _qr_gradient(gs: Grads, outs: Sequence[Tensor]) -> Tensor:
         gq, q = _with_complement(gq, q, columns, precision), q[..., :columns]
         gr, r, inner = gr[..., :columns, :], r[..., :columns, :], columns
     gr = triu(gr)
-    mixed = gr @ adjoint(r) - adjoint(q) @ gq
-    if inner == columns:
-        upper = _halved_diagonal(triu(mixed))
-        result = _right_divide(q @ (upper + adjoint(upper)) + gq, adjoint(r))
-    else:
-        square = _right_divide(q @ _halved_diagonal(tril(_skew(-mixed))), adjoint(r[..., :inner]))
-        result = pad(square, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)]) + q @ gr
-    return nan_where(_is_lost_to_rank(gq, gr, q, r, precision), result)
+    turned = adjoint(q) @ gq
+    numerator = q @ _halved_diagonal(tril(_skew(turned - gr @ adjoint(r))))
+    if q.shape[-2] != inner:  # for a square Q this term is only rounding, which a small pivot would magnify
+        numerator = numerator + (gq - q @ turned)
+    result = _right_divide(numerator, adjoint(r[..., :inner]))
+    if inner != columns:
+        result = pad(result, [(0, 0)] * (r.ndim - 1) + [(0, columns - inner)])
+    return nan_where(_is_lost_to_rank(gq, gr, q, r, precision), result + q @ gr)
 
 
 gradient("qr", _qr_gradient)
