@@ -47,7 +47,7 @@ def principal_components(setting: Setting) -> Iterator[Row]:
         serve("--dask", first.scheduler_address, places="cluster,cpu") as server,
         tw.connect(server.url),
     ):
-        memory = Memory(server.process.pid)
+        memory = Memory.of(server)
         resident = tw.asarray(matrix)
         parts, workers = np.array_split(matrix, -(-matrix.nbytes // (32 * MIB))), list(client.nthreads())
         futures = [client.scatter(part, workers[n % 2], hash=False) for n, part in enumerate(parts)]

@@ -31,7 +31,7 @@ def matmul(setting: Setting) -> Iterator[Row]:
 def freeing(setting: Setting) -> Iterator[Row]:
     x = one = tw.ones(MIB, dtype="float32")
     assert (x * 3)[-1].item() == 3  # loads the compiler, whose memory is not the chain's
-    memory = Memory(setting.server.process.pid)
+    memory = Memory.of(setting.server)
     for _ in range(256):
         x = x + one
     assert x[-1].item() == 257
@@ -45,7 +45,7 @@ def distances_memory(setting: Setting) -> Iterator[Row]:
     points, centres = gaussian(POINTS, FEATURES), gaussian(CENTRES, FEATURES, seed=1)
     remote = tw.asarray(points), tw.asarray(centres)
     squared_distances(remote[0][:1000], remote[1]).numpy()  # loads the compiler
-    memory = Memory(setting.server.process.pid)
+    memory = Memory.of(setting.server)
     result = squared_distances(*remote).numpy()
     extra = memory.extra() - result.nbytes
     np.testing.assert_allclose(result, squared_distances(points, centres), rtol=1e-5)

@@ -108,15 +108,21 @@ def paired(
 
 
 class Memory:
-    """The peak of a process's resident memory, as Linux records it, since this object was made."""
+    """The sum of some processes' peaks of resident memory, as Linux records them, since this object was made."""
 
-    def __init__(self, pid: int) -> None:
-        self._folder = Path(f"/proc/{pid}")
-        (self._folder / "clear_refs").write_text("5")
+    def __init__(self, *pids: int) -> None:
+        self._folders = [Path(f"/proc/{pid}") for pid in pids]
+        for folder in self._folders:
+            (folder / "clear_refs").write_text("5")
         self._start = self.peak()
 
+    @classmethod
+    def of(cls, server: Any) -> "Memory":
+        return cls(*(process.pid for process in server.processes()))
+
     def peak(self) -> int:
-        return int((self._folder / "status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        peaks = [(folder / "status").read_text().partition("VmHWM:")[2].split()[0] for folder in self._folders]
+        return sum(map(int, peaks)) * 1024
 
     def extra(self) -> int:
         return self.peak() - self._start

@@ -15,10 +15,10 @@ UP, DOWN = "256 MiB up", "256 MiB down"
 
 def bulk(setting: Setting) -> Iterator[Row]:
     array = np.random.default_rng(0).random(BULK // 4, np.float32)
-    ends = [Memory(os.getpid()), Memory(setting.server.process.pid)]
+    ends = [Memory(os.getpid()), Memory.of(setting.server)]
     resident = tw.asarray(array)
     extras = [ends[0].extra(), ends[1].extra() - BULK * resident.is_cpu]
-    ends = [Memory(os.getpid()), Memory(setting.server.process.pid)]
+    ends = [Memory(os.getpid()), Memory.of(setting.server)]
     back = resident.numpy()
     extras += [ends[0].extra() - BULK, ends[1].extra()]
     assert np.array_equal(back, array)

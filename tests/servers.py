@@ -6,11 +6,15 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tensorwire_server"]
+WORKER = "tensorwire_server.worker"
 KERNELS = "auto"  # from pytest's --kernels; a test's own flag wins
 
 
@@ -32,12 +36,33 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    def workers(self):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] * (WORKER in child.cmdline())
+        return found
+
+    def processes(self):
+        return [psutil.Process(self.process.pid), *self.workers()]
+
+
+def _with_prelude(folder, environment, everywhere, in_workers):
+    """Python runs a module named sitecustomize as it starts, and workers inherit the variables."""
+    source = f"import sys\n{textwrap.dedent(everywhere)}\nif {WORKER!r} in sys.orig_argv: exec({textwrap.dedent(in_workers)!r})"
+    (Path(folder) / "sitecustomize.py").write_text(source)
+    paths = [folder, ROOT / "tests", ROOT / "tests/gpu", *filter(None, [environment.get("PYTHONPATH")])]
+    return environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
 
 @contextlib.contextmanager
-def serve(*flags, places="cpu", port=0, env=None, command=COMMAND):
+def serve(*flags, places="cpu", port=0, env=None, everywhere="", in_workers=""):
+    """The last two are code that runs first in each of the server's processes, or in each worker."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "log", "w") as log:
-        arguments = [*command, "serve", "--port", str(port), "--places", places, *map(str, flags)]
+        arguments = [*COMMAND, "serve", "--port", str(port), "--places", places, *map(str, flags)]
         environment = clean_environment(**{"TENSORWIRE_KERNELS": KERNELS, **(env or {})})
+        if everywhere or in_workers:
+            environment = _with_prelude(folder, environment, everywhere, in_workers)
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as process:
             try:
                 found = re.search(r"https?://\S+", process.stdout.readline())

@@ -1,4 +1,4 @@
-"""The `tensorwire` command, with each gpu:N a place that holds NumPy arrays and defers its checks as a GPU does.
+"""For a worker: each gpu:N as a place that holds NumPy arrays and defers its checks as a GPU does.
 
 No check is ever ready until it is waited for. Each wait is a line in the file LATE_PLACE_LOG.
 """
@@ -10,10 +10,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tensorwire_server import backends
+from tensorwire_server.backends import places
 from tensorwire_server.backends.checks import DeferredChecks
 from tensorwire_server.backends.cpu.backend import CpuBackend
-from tensorwire_server.cli import main
 
 SLOTS = 64
 
@@ -81,6 +80,5 @@ class LatePlace(CpuBackend):
         return solve
 
 
-if __name__ == "__main__":
-    backends.GpuBackend = LatePlace
-    main()
+def install():
+    places.GpuBackend = LatePlace

@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import multiprocessing
 import os
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -51,8 +50,8 @@ def variables(log, devices="90"):
 @contextlib.contextmanager
 def null_server(*flags, places="gpu:0,cpu", devices="90"):
     with tempfile.NamedTemporaryFile() as log:
-        command, environment = [sys.executable, null_cuda.__file__], variables(log.name, devices)
-        with serve(*flags, places=places, command=command, env=environment) as server:
+        prelude, environment = "import null_cuda; null_cuda.install()", variables(log.name, devices)
+        with serve(*flags, places=places, in_workers=prelude, env=environment) as server:
             yield server, Events(log.name)
 
 

@@ -4,7 +4,7 @@ Device memory is host memory, and copies are made, so data can go up and come do
 stays zero. The device never catches up by itself: an event is done only once the host has waited for it or for a
 later one. Our own kernels go through the real NVRTC, and CuPy's are not compiled.
 
-Run as a script, this is the `tensorwire` command on that runtime. Each event is a line in the file NULL_CUDA_LOG:
+Each event is a line in the file NULL_CUDA_LOG:
 `launch NAME BLOCKS`, `library NAME ARGUMENTS...`, `wait WHAT` or `allocate BYTES`. It needs Linux, gcc and nm.
 """
 
@@ -246,10 +246,3 @@ def install():
     replace_device_code(cupy)
     cupy.cuda.set_allocator(lambda nbytes: log("allocate", nbytes) or cupy.get_default_memory_pool().malloc(nbytes))
     return runtime, driver
-
-
-if __name__ == "__main__":
-    from tensorwire_server.cli import main
-
-    install()
-    main()

@@ -2,12 +2,13 @@
 
 Work is queued on streams and runs as late as CUDA allows: when something waits for it. With `eager` set, transfers
 run as early as it allows. So a missing wait, or a staging buffer that is reused too soon, gives wrong bytes.
-Run as a script, it is the `tensorwire` command with the stand-in installed.
+While the file STAND_IN_GONE exists, no process can open a device.
 """
 
 import collections
 import ctypes
 import functools
+import os
 import sys
 import threading
 import weakref
@@ -16,7 +17,8 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from tensorwire_server.backends.cuda import backend
-from tensorwire_server.cli import main
+
+PRELUDE = "import stand_in; stand_in.install(stand_in.Machine().modules())"
 
 
 class CUDARuntimeError(RuntimeError):
@@ -83,6 +85,8 @@ class Machine:
         return self.kernel(np.copy, x)
 
     def device(self, id):
+        if os.path.exists(os.environ.get("STAND_IN_GONE", "")):
+            raise CUDARuntimeError(100)
         use = functools.partial(setattr, self.thread, "device", id)
         return SimpleNamespace(id=id, use=use, mem_info=(1 << 30, 1 << 30), compute_capability="90")
 
@@ -111,7 +115,7 @@ class Machine:
                 runtimeGetVersion=lambda: 0,  # which no PyTorch is built for
             ),
         )
-        pool = SimpleNamespace(free_all_blocks=self.check)
+        pool = SimpleNamespace(free_all_blocks=self.check, set_limit=lambda size: None)
         cupy, cupyx = ModuleType("cupy"), ModuleType("cupyx")
         for name in "add", "matmul", "negative", "sign":
             setattr(cupy, name, functools.partial(self.kernel, getattr(np, name)))
@@ -266,8 +270,3 @@ def install(modules):
     """For a server's process."""
     sys.modules.update(modules)
     backend.generated = lambda *call: None  # it cannot run a generated loop
-
-
-if __name__ == "__main__":
-    install(Machine().modules())
-    main()

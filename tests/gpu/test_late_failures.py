@@ -1,9 +1,7 @@
 """A place that finds failures late gives the values and errors that the CPU gives, with no wait but at a read."""
 
 import random
-import sys
 import tempfile
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -21,9 +19,9 @@ GOOD, BAD = [0, 2, 2], [1, 7, 9]
 @pytest.fixture(scope="module")
 def late():
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, Path(__file__).with_name("late_place.py")]
+        prelude = "import late_place; late_place.install()"
         flags = "--memory-limit", "64MiB"
-        with serve(*flags, places="gpu:0,gpu:1,cpu", command=command, env={"LATE_PLACE_LOG": log.name}) as server:
+        with serve(*flags, places="gpu:0,gpu:1,cpu", in_workers=prelude, env={"LATE_PLACE_LOG": log.name}) as server:
             yield server, Events(log.name)
 
 

@@ -4,7 +4,6 @@ This checks our own logic against a model of CUDA's ordering rules. It is not a 
 `pytest --place gpu:0` on hardware is.
 """
 
-import contextlib
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -25,7 +24,6 @@ from tensorwire_shared.specs import spec_of
 
 STAGING = 256
 HOST = CpuBackend(CPU)
-COMMAND = [sys.executable, stand_in.__file__]
 VIEWS = {
     "whole": lambda x: x,
     "transposed": lambda x: x.transpose((2, 0, 1)),
@@ -191,7 +189,7 @@ def test_only_sticky_errors_are_fatal(device):
 
 def test_copies_that_do_not_block_stay_in_order_with_later_ops():
     x = values((3, wire.PIECE_BYTES // 4 + 5))
-    with serve(places="cpu,gpu:0,gpu:1", command=COMMAND) as server, tw.connect(server.url):
+    with serve(places="cpu,gpu:0,gpu:1", in_workers=stand_in.PRELUDE) as server, tw.connect(server.url):
         source = tw.asarray(x)
         first = source.copy_to("gpu:0", blocking=False)
         source[...] = -1
@@ -208,16 +206,12 @@ def test_copies_that_do_not_block_stay_in_order_with_later_ops():
     [(4, tw.Tensor.numpy), (1 << 18, tw.Tensor.numpy), (4, lambda x: x.copy_to("cpu", blocking=False).numpy())],
     ids=["small read", "large read", "copy"],
 )
-def test_a_sticky_error_is_reported_and_ends_the_server(size, wait):
-    with serve(places="gpu:0,cpu", command=COMMAND) as server:
-        session = tw.connect(server.url)
-        try:
-            broken = tw.tan(tw.asarray(np.ones(size)))  # the stand-in's tan makes an illegal access
-            with pytest.raises(tw.TensorwireError, match="CUDA status 700"):
-                wait(broken)
-            assert httpx.get(f"{server.url}/readyz", trust_env=False).status_code == 503
-        finally:
-            with contextlib.suppress(tw.TensorwireError):
-                session.close()
-        assert server.process.wait(20) == 1
-        assert "gpu:0 is unusable until the server restarts" in server.log()
+def test_a_sticky_error_is_reported_and_ends_only_its_worker(size, wait):
+    with serve(places="gpu:0,cpu", in_workers=stand_in.PRELUDE) as server, tw.connect(server.url):
+        broken = tw.tan(tw.asarray(np.ones(size)))  # the stand-in's tan makes an illegal access
+        with pytest.raises(tw.SessionLostError, match="gpu:0 failed with .*CUDA status 700"):
+            wait(broken)
+        fresh = tw.asarray([1.0, 2.0])
+        with tw.current_session():
+            assert (fresh + fresh).tolist() == [2, 4]
+        assert httpx.get(f"{server.url}/readyz", trust_env=False).status_code == 200

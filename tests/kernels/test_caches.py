@@ -4,7 +4,6 @@ import gc
 import weakref
 
 import numpy as np
-import psutil
 import pytest
 
 import tensorwire as tw
@@ -63,7 +62,7 @@ def test_a_block_is_reused_only_once_its_last_view_has_gone():
 
 def test_idle_blocks_stay_within_the_memory_limit():
     with serve("--memory-limit", "96MiB") as server, tw.connect(server.url):
-        one, process = tw.ones(1, dtype="uint8"), psutil.Process(server.process.pid)
+        one, process = tw.ones(1, dtype="uint8"), server.workers()[0]
         assert (tw.broadcast_to(one, MIB) + 1)[-1].item() == 2
         before = process.memory_info().rss
         for extra in range(12):  # no two of one size

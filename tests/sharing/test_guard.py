@@ -39,7 +39,7 @@ def guarded(request):
 @pytest.fixture(scope="module")
 def routes():
     """From the application itself, so that a route left out of the OpenAPI document is walked too."""
-    app = create_app(engine=None, authenticate=None)
+    app = create_app(service=None, authenticate=None)
     return [(method, route.path) for route in iter_route_contexts(app.routes) for method in route.methods or ["GET"]]
 
 

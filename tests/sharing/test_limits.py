@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import socket
-import sys
 
 import httpx
 import pytest
@@ -23,11 +22,9 @@ LOWERED = {"MAX_TENSORS": 500, "MAX_NAMES": 5, "MAX_CONNECTIONS": 20, "IDLE_CONN
 @pytest.fixture(scope="module")
 def lowered_server(place):
     """The same server with smaller numbers, for the limits that take long to reach."""
-    start = (
-        f"from tensorwire_shared import limits; vars(limits).update({LOWERED}); "
-        "from tensorwire_server.cli import main; main()"
-    )
-    with serve(places=place, command=[sys.executable, "-c", start]) as running:
+    with serve(
+        places=place, everywhere=f"from tensorwire_shared import limits; vars(limits).update({LOWERED})"
+    ) as running:
         yield running
 
 

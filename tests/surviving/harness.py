@@ -8,7 +8,6 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -82,8 +81,8 @@ class Gate:
         self.reset()
 
     def serve(self, *flags, place):
-        command = [sys.executable, str(Path(__file__).with_name("gated_server.py"))]
-        return serve(*flags, places=f"{place},cpu", env={"GATE": str(self._folder)}, command=command)
+        variables = {"GATE": str(self._folder)}
+        return serve(*flags, places=f"{place},cpu", env=variables, in_workers="import surviving.gated_kernel")
 
     def hold(self, value=7.0):
         return tw.tan(tw.asarray(value, device="cpu"))

@@ -5,7 +5,6 @@ import random
 import time
 
 import numpy as np
-import psutil
 import pytest
 import trustme
 
@@ -105,12 +104,15 @@ def test_work_issued_while_the_link_is_down_runs_without_a_wait(brisk, transport
 
 
 def test_cut_connections_leave_no_sockets_or_threads_behind(server, relay, relayed):
-    x, process = tw.zeros(8 * MIB, "uint8"), psutil.Process(server.process.pid)
+    def held():
+        return np.sum([(process.num_fds(), process.num_threads()) for process in server.processes()], axis=0)
+
+    x = tw.zeros(8 * MIB, "uint8")
     x.numpy()
-    sockets, threads = process.num_fds(), process.num_threads()
+    before = held()
     relay.cut_after(*[MIB] * 20, direction=DOWN)
     x.numpy()
-    until(lambda: process.num_fds() <= sockets + 3 and process.num_threads() <= threads + 3)
+    until(lambda: (held() <= before + 4).all())
 
 
 def test_a_download_that_the_client_cannot_hold_costs_nothing_else(relayed, monkeypatch):

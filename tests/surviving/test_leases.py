@@ -6,7 +6,6 @@ import itertools
 import re
 import shlex
 import subprocess
-import sys
 import time
 
 import pytest
@@ -67,13 +66,8 @@ def test_clients_that_vanish_are_freed_by_the_lease_and_idle_ones_are_not(brisk)
 @pytest.fixture(scope="module")
 def small(place):
     """Its lease is long but its heartbeat quick, so it soon misses a client on the HTTP transport."""
-    script = """
-from tensorwire_server.cli import main
-from tensorwire_server.worker.engine import Engine
-Engine.heartbeat = property(lambda engine: 1.0, lambda engine, seconds: None)
-main()
-"""
-    with serve("--memory-limit", "12MiB", places=str(place), command=[sys.executable, "-c", script]) as running:
+    quick = "from tensorwire_server.service import service; service.heartbeat_for = lambda lease: 1.0"
+    with serve("--memory-limit", "12MiB", places=str(place), everywhere=quick) as running:
         yield running
 
 

@@ -1,30 +1,25 @@
 """The server's ways down, and its pool. The GPU here is the NumPy stand-in, so this checks our logic and not CUDA."""
 
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorwire as tw
+from gpu import stand_in
 from relay import Relay
 from servers import serve
-from surviving.harness import PATIENCE, Gate, client, get, until
+from surviving.harness import PATIENCE, Gate, client, get, status, until
 
 STAND_IN = """
-import sys
-sys.path.insert(0, {folder!r})
-from stand_in import Machine, install
-from tensorwire_server.cli import main
-from tensorwire_server.worker import engine
+    from stand_in import Machine, install
+    from tensorwire_server.worker import upkeep
 
-modules = Machine().modules()
-modules["cupy"].get_default_memory_pool().free_all_blocks = lambda: print("pool emptied", file=sys.stderr)
-install(modules)
-engine.TRIM_AFTER_SECONDS = 0.5
-main()
-""".format(folder=str(Path(__file__).parents[1] / "gpu"))
+    modules = Machine().modules()
+    modules["cupy"].get_default_memory_pool().free_all_blocks = lambda: print("pool emptied", file=sys.stderr)
+    install(modules)
+    upkeep.TRIM_AFTER_SECONDS = 0.5
+"""
 
 
 def test_sigterm_finishes_accepted_work_and_takes_no_new_session(tmp_path, place, transport):
@@ -70,23 +65,28 @@ def test_the_grace_period_or_a_second_signal_ends_the_wait(tmp_path, place, grac
         assert server.process.wait(PATIENCE) == 0
 
 
-def test_a_poisoned_stand_in_device_fails_readiness_and_ends_the_process(transport):
+def test_a_stand_in_device_that_is_gone_fails_readiness_and_ends_the_process(tmp_path, transport):
     script = """
         try:
             tw.tan(tw.asarray(np.ones(1 << 17))).numpy()  # the stand-in's tan makes an illegal access
-        except tw.TensorwireError as error:
+        except tw.SessionLostError as error:
             print(error)
         os._exit(0)
     """
-    with serve(places="gpu:0,cpu", command=[sys.executable, "-c", STAND_IN]) as server:
+    gone = tmp_path / "gone"
+    with serve(places="gpu:0,cpu", in_workers=stand_in.PRELUDE, env={"STAND_IN_GONE": str(gone)}) as server:
+        gone.touch()
         with client(script, server.url, transport) as process:
-            until(lambda: get(server, "/readyz").status_code == 503)
             assert "CUDA status 700" in process.stdout.readline()
+            until(lambda: get(server, "/readyz").status_code == 503)
+        state = status(server)
+        assert state["state"] == "failed" and "CUDA status 100" in state["places"][0]["problem"]
         assert server.process.wait(PATIENCE) == 1
+        assert "gpu:0 is unusable" in server.log()
 
 
 def test_an_idle_stand_in_device_gets_its_pool_back_while_another_place_is_busy():
-    with serve(places="gpu:0,cpu", command=[sys.executable, "-c", STAND_IN]) as server, tw.connect(server.url):
+    with serve(places="gpu:0,cpu", in_workers=STAND_IN) as server, tw.connect(server.url):
         busy = tw.zeros((), device="cpu")
         for _ in range(2):
             x = tw.asarray(np.ones(1000))

@@ -27,8 +27,8 @@ class Ledger:
         return worker.facts.places[place].own_bytes
 
     def overhead(self, place: Place) -> int:
-        """What the workers take by themselves, less the largest's, which the limit leaves room for."""
-        costs = [self.cost(worker, place) for worker in self.lent]
+        """What the workers take by themselves, less the one user's and the common programs' that any server has."""
+        costs = [self.cost(worker, place) for worker in self.lent if not worker.is_common]
         return sum(costs) - max(costs, default=0)
 
     def spare(self, place: Place) -> int:
@@ -52,7 +52,7 @@ class Ledger:
 
         def lacking() -> Place | None:
             places = (place for place, cost in self._own_bytes.items() if cost and self.spare(place) < cost)
-            return next(places, None) if self.lent else None
+            return next(places, None) if not all(worker.is_common for worker in self.lent) else None
 
         for _ in self._own_bytes:
             if (short := lacking()) is not None:
@@ -67,7 +67,7 @@ class Ledger:
         """Have the others give back what they are not using, and end those that hold nothing."""
 
         async def reclaim(worker: Worker) -> None:
-            if worker.cause is None and not (worker.sessions or worker.is_wanted):
+            if worker.cause is None and not (worker.sessions or worker.is_wanted or worker.is_common):
                 worker.stop("it held nothing")
             if worker.cause is not None:
                 await worker.ended.wait()

@@ -45,7 +45,7 @@ class Overview:
     def status(self) -> dict[str, Any]:
         service, viewer, total = self._service, self._viewer, added(map(self.counts, self.users))
         own = [worker for worker in self._workers if worker.owner in self.users]
-        common = [worker for worker in self._workers if worker.owner is service.everyone]
+        common = [worker for worker in self._workers if worker.is_common]
         return {
             "version": __version__,
             "user": viewer.name,

@@ -13,8 +13,8 @@ from tensorwire_shared.places import Place
 
 
 class User:
-    def __init__(self, name: str) -> None:
-        self.name, self.admin = name, False
+    def __init__(self, name: str, is_everyone: bool = False) -> None:
+        self.name, self.is_everyone, self.admin = name, is_everyone, False
         self.quota: Callable[[Place], int | None] = lambda place: None
         self.counts = Counts()  # of workers that have ended
         self.deaths = 0  # of workers that nobody had stopped

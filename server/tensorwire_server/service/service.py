@@ -43,7 +43,7 @@ class Service:
         self.workers = Workers(start, memory_limit, self._on_event)
         self.lease, self.heartbeat, self.programs = lease, start.heartbeat, programs
         self.users: dict[str, User] = {}
-        self.everyone = User("(everyone)")  # owns the programs given by --program
+        self.everyone = User("(everyone)", is_everyone=True)  # owns the programs given by --program
         self.sessions: dict[str, tuple[Session, Worker]] = {}  # the open ones
         self.draining = False
         self.chores: list[Callable[[], None]] = []  # run a few times a second
@@ -86,7 +86,7 @@ class Service:
         """With `common`, it is in the worker of everyone's programs."""
         owner = self.everyone if common else user
         self._check_may_open(user)
-        if self.workers.of(owner) is None:
+        if not common and self.workers.of(owner) is None:
             await self.workers.ledger.make_room_for_worker()
             self._check_may_open(user)
         worker = self.workers.of(owner) or self._new_worker(owner)
@@ -213,7 +213,7 @@ class Service:
                     session.idle = 0.0 if session.requests else session.idle + tick
                     if self.lease < session.idle < self.lease + 1.5 * tick:
                         self.workers.in_background(self._end_lease(session))
-                self.workers.end_unwanted(kept=self.everyone)
+                self.workers.end_unwanted()
                 for chore in self.chores:
                     chore()
             except Exception:

@@ -47,6 +47,10 @@ class Worker:
         return not self._overdue
 
     @property
+    def is_common(self) -> bool:
+        return self.owner is not None and self.owner.is_everyone
+
+    @property
     def is_wanted(self) -> bool:
         return any(self.holding) or any(not session.closed.done() for session in self.sessions.values())
 

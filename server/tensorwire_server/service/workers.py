@@ -71,18 +71,18 @@ class Workers:
             for user in list(worker.members.values()):
                 self.admit(worker, user)
 
-    def end_unwanted(self, kept: User) -> None:
-        """The worker of `kept` stays while it is idle, and holds nothing that cannot be loaded again."""
+    def end_unwanted(self) -> None:
+        """The worker of everyone's programs stays while it is idle, and holds nothing that cannot be loaded again."""
         now = time.monotonic()
         for worker in self.all:
             if any(not session.closed.done() for session in worker.sessions.values()):
                 continue
             leaves = worker.wanted + max(LINGER_SECONDS, 10 * worker.start_seconds)
-            if any(worker.holding) and worker.owner is not kept:
+            if any(worker.holding) and not worker.is_common:
                 worker.wanted = now
             elif any(now - session.closed_at > STUCK_SECONDS for session in worker.sessions.values()):
                 worker.stop("a closed session's kernel would not stop")
-            elif worker.facts is not None and worker.owner is not kept and not worker.sessions and now > leaves:
+            elif worker.facts is not None and not worker.is_common and not worker.sessions and now > leaves:
                 worker.stop("it held nothing")
 
     async def stop(self, workers: list[Worker], cause: str) -> None:

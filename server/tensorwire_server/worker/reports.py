@@ -29,6 +29,7 @@ def survey(
     other = sum(map(Counter, used.values()), Counter[Place]())
     for tab, nbytes in found.items():
         other[tab.place] -= nbytes
+    other.update(bytes_by_place(held[0] for held in names.values()))  # a name's own few bytes
 
     rows = {}
     for id, session in sessions.items():
@@ -43,7 +44,9 @@ def survey(
             tensors=_count(cells[id]),
             bytes=dict(running + Counter(bytes_by_place(cells[id]))),
         )
-    return Report(rows, counts(users, sessions), used, _rows(names), _rows(copies), dict(+other), memory)
+    return Report(
+        rows, counts(users, sessions), used, _rows(names, first=1), _rows(copies, first=0), dict(+other), memory
+    )
 
 
 def _cells(holder: Cell) -> list[Cell]:
@@ -54,10 +57,10 @@ def _count(cells: Iterable[Cell]) -> int:
     return sum(cell.spec is not NOT_A_TENSOR for cell in cells)
 
 
-def _rows(groups: Mapping[str, list[Cell]]) -> list[NameReport]:
-    """Each group starts with the holder of a bundle."""
+def _rows(groups: Mapping[str, list[Cell]], first: int) -> list[NameReport]:
+    """Each group starts with the holder of a bundle. Its bytes are those of the cells from `first` on."""
     return [
-        NameReport(name, cells[0].data.time, _count(cells[0].data.cells), bytes_by_place(cells))
+        NameReport(name, cells[0].data.time, _count(cells[0].data.cells), bytes_by_place(cells[first:]))
         for name, cells in sorted(groups.items())
     ]
 

@@ -1,11 +1,10 @@
-"""The `tensorwire` command, with a `tan` on the CPU that copies its operand and takes as long as a test wants."""
+"""For a worker to import: a `tan` on the CPU that copies its operand and takes as long as a test wants."""
 
 import os
 import time
 from pathlib import Path
 
 from tensorwire_server.backends.reference.table import kernel
-from tensorwire_server.cli import main
 
 
 @kernel("tan")
@@ -16,7 +15,3 @@ def held(k, x):
     while not (folder / "open").exists():
         time.sleep(0.005)
     return x.copy()
-
-
-if __name__ == "__main__":
-    main()
