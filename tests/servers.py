@@ -49,7 +49,8 @@ class Server:
 
 def _with_prelude(folder, environment, everywhere, in_workers):
     """Python runs a module named sitecustomize as it starts, and workers inherit the variables."""
-    source = f"import sys\n{textwrap.dedent(everywhere)}\nif {WORKER!r} in sys.orig_argv: exec({textwrap.dedent(in_workers)!r})"
+    source = f"import sys\n{textwrap.dedent(everywhere)}\n"
+    source += f"if {WORKER!r} in sys.orig_argv: exec({textwrap.dedent(in_workers)!r})"
     (Path(folder) / "sitecustomize.py").write_text(source)
     paths = [folder, ROOT / "tests", ROOT / "tests/gpu", *filter(None, [environment.get("PYTHONPATH")])]
     return environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))}

@@ -209,7 +209,7 @@ def test_copies_that_do_not_block_stay_in_order_with_later_ops():
 def test_a_sticky_error_is_reported_and_ends_only_its_worker(size, wait):
     with serve(places="gpu:0,cpu", in_workers=stand_in.PRELUDE) as server, tw.connect(server.url):
         broken = tw.tan(tw.asarray(np.ones(size)))  # the stand-in's tan makes an illegal access
-        with pytest.raises(tw.SessionLostError, match="gpu:0 failed with .*CUDA status 700"):
+        with pytest.raises(tw.SessionLostError, match=r"gpu:0 failed with .*CUDA status 700"):
             wait(broken)
         fresh = tw.asarray([1.0, 2.0])
         with tw.current_session():
