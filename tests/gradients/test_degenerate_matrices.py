@@ -336,3 +336,24 @@ def test_an_empty_or_tiny_matrix(shape):
     for fn in from_svd, from_qr, linalg.pinv, *square:
         (x,) = leaves([np.ones(shape)])
         assert np.isfinite(tw.to_numpy(two_derivatives(lambda x, fn=fn: tw.real(fn(x)), x))).all()
+
+
+def _values_first(x):
+    values = linalg.eigvalsh(x)
+    vectors = linalg.eigh(x).eigenvectors
+    return vectors * values @ vectors.mT
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, tw.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "rebuilt",
+    [
+        _values_first,
+        lambda x: linalg.eigh(x)[1] * linalg.eigh(x + 0)[0] @ linalg.eigh(x)[1].mT,
+        lambda x: linalg.svd(x).U * linalg.svdvals(x) @ linalg.svd(x).Vh,
+    ],
+)
+def test_values_and_vectors_from_separate_calls(rng, rebuilt, wrap):
+    weights = hermitian(normal(rng, (4, 4)))
+    assert_right_or_nan(pulled_back(wrap(rebuilt), np.diag([3.0, 2, 1, 1]), weights), weights)
+    np.testing.assert_allclose(pulled_back(wrap(rebuilt), np.diag([4.0, 3, 2, 1]), weights), weights, atol=1e-12)

@@ -185,10 +185,7 @@ def test_an_optimiser_may_be_made_inside_a_trace(kind):
         (lambda w: SGD([{"params": w, "lr": tw.asarray(0.1)}]), "a setting or a parameter"),
         (lambda w: SGD([{"params": w}, {"params": [w], "lr": 1}]), "twice"),
         (lambda w: SGD([{"params": w}, {"params": w + 1, "lr": 1}]).lr, "its own lr"),
-        (lambda w: SGD(w, nesterov=True), "without a momentum"),
         (lambda w: SGD(w, momentum=0.9, nesterov="no"), "True or False"),
-        (lambda w: setattr(SGD(w), "nesterov", True), "without a momentum"),
-        (lambda w: setattr(SGD(w, momentum=0.9, nesterov=True), "momentum", 0), "without a momentum"),
         (lambda w: tw.jit(lambda optimiser: setattr(optimiser, "momentum", 0.5))(SGD(w)), "outside the trace"),
         (lambda w: SGD(w).load_state_dict({"param_groups": [{}, {}], "state": {}}), "has 1"),
         (lambda w: SGD(w).load_state_dict(AdamW(w).state_dict()), "one structure"),
@@ -318,3 +315,16 @@ def test_parameters_share_their_bias_corrections():
     few, many = (ops_of(count, 2, lambda fn: fn) for count in (2, 6))
     assert "".join(few).count("pow") == "".join(many).count("pow")
     assert len(many) - len(few) <= 4 * 16
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda w: SGD(w, nesterov=True),
+        lambda w: setattr(SGD(w), "nesterov", True),
+        lambda w: setattr(SGD(w, momentum=0.9, nesterov=True), "momentum", 0),
+    ],
+)
+def test_nesterov_without_momentum_warns(mistake):
+    with pytest.warns(RuntimeWarning, match="without a momentum"):
+        mistake(tw.ones(2))

@@ -1,5 +1,6 @@
 """Whatever a release stored opens whole. The first release wrote the files in data/, so never write them again."""
 
+import importlib
 import pickle
 import re
 from pathlib import Path
@@ -68,3 +69,7 @@ def test_a_users_file():
         "ops": users_file.Entry(ops, {}, True),
         "vision": users_file.Entry(vision, {"default": 8 << 30, "gpu:0": 1 << 30}, False),
     }
+
+
+def test_sessions_can_be_imported_from_their_released_module():
+    assert importlib.import_module("tensorwire.session").Session is tw.Session

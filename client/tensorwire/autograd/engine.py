@@ -13,6 +13,7 @@ from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.ops import local, moved
+from tensorwire.tensor.rules import SPECTRA, OpNode
 from tensorwire.tensor.scope import entering, grad_enabled, scope
 from tensorwire.tensor.tape import Edge, Leaf, Like, Node, like_of, node_of
 from tensorwire.tensor.views import sever
@@ -104,6 +105,24 @@ def _leading_to(targets: Collection[Edge], roots: Sequence[Node[Any]]) -> set[No
     return leading
 
 
+def _used_spectra(outputs: Sequence[Tensor]) -> list[Like]:
+    """The matrices whose eigenvalues or singular values the outputs depend on."""
+    seen = {out._edge for out in outputs if out._edge is not None}
+    stack = list(seen)
+    while stack:
+        fresh = {edge for edge in stack.pop()[0].edges if edge is not None} - seen
+        seen |= fresh
+        stack += fresh
+    return [node.likes[0] for node, slot in seen if isinstance(node, OpNode) and SPECTRA.get(node.name) == slot]
+
+
+def _note_values_used_elsewhere(node: Node[Any], arrived: dict[int, Any], spectra: Sequence[Like]) -> None:
+    """At a tie, a rule must know whether the loss uses values besides vectors, even values from another call."""
+    if any(like.shape == node.likes[0].shape for like in spectra):
+        slot = SPECTRA[node.name]
+        arrived[slot] = filled("zeros", node.out_likes[slot])
+
+
 def propagate(
     outputs: Sequence[Tensor], grads: Sequence[Any], targets: Collection[Edge] | None, retain: bool, create_graph: bool
 ) -> dict[Edge, Any]:
@@ -111,6 +130,7 @@ def propagate(
     pending: dict[Node[Any], dict[int, Any]] = {}
     heap: list[tuple[int, int, Node[Any]]] = []
     found: dict[Edge, Any] = {}
+    spectra: list[Like] | None = None
 
     def send(edge: Edge, grad: Any) -> None:
         node, slot = edge
@@ -146,6 +166,9 @@ def propagate(
                 edge is not None and (leading is None or edge[0] in leading or edge in targets)  # type: ignore[operator]
                 for edge in node.edges
             ]
+            if node.name in SPECTRA and isinstance(node, OpNode) and SPECTRA[node.name] not in arrived:
+                spectra = _used_spectra(outputs) if spectra is None else spectra
+                _note_values_used_elsewhere(node, arrived, spectra)
             results = step(node, [arrived.get(slot) for slot in range(node.num_outputs)], wanted)
             if not retain:
                 node.clear_saved()

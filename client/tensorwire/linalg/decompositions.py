@@ -19,12 +19,13 @@ from tensorwire.linalg.degeneracy import Precision, Spectrum, anywhere, largest,
 from tensorwire.linalg.solvers import identity, inv, solve
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply, dispatch
-from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.rules import SPECTRA, gradient
 from tensorwire.tensor.tape import Like, is_recorded
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import known
 
 Grads = Sequence[Tensor | None]
+SPECTRA.update(eigh=0, eigvalsh=0, eig=0, eigvals=0, svd=1, svdvals=0)
 
 
 class EigResult(NamedTuple):

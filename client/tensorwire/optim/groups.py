@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorwire import tree
+from tensorwire.connection.sites import warn
 from tensorwire.functions.creation import zeros_like
 from tensorwire.optim.settings import Check, Dial, is_tracing, is_zero
 from tensorwire.tensor.base import Tensor
@@ -154,7 +155,7 @@ class ParamGroup(Mapping[str, Any]):
         for name, term in self._rules.needs:
             is_on = values[name] if name in values else self._switches[name]
             if is_on and is_zero(values[term] if term in values else self.known(term)):
-                raise InvalidArgumentError(f"{name} does nothing without a {term} above 0")
+                warn(f"{name} does nothing without a {term} above 0")
 
     def _changes_the_ops(self, name: str, value: Any) -> bool:
         if name in self._switches:

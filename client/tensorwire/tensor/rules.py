@@ -61,6 +61,7 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 NO_GRADIENT: set[str] = set()  # their results are constants: positions, truth values, fresh tensors
 REFUSED: dict[str, str] = {}  # differentiable, but a backward pass that reaches one raises, with this reason
+SPECTRA: dict[str, int] = {}  # the ops that give a matrix's eigenvalues or singular values, and as which result
 
 
 def gradient(name: str, *functions: Callable[..., Any] | None, each: bool = False) -> None:
