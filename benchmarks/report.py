@@ -25,7 +25,7 @@ def _verdict(met: bool) -> str:
 
 
 def _row(row: Row) -> str:
-    return _cells(row.job, row.ours, row.baseline, row.figure, row.target, _verdict(row.met))
+    return _cells(row.job, row.ours, row.baseline, row.figure, row.target, _verdict(row.met) if row.target else "")
 
 
 def _comparison(row: Comparison, times: Iterable[str]) -> str:

@@ -17,6 +17,8 @@ import numpy as np
 
 import cluster
 import kernels
+import neighbours
+import processes
 import report
 import sharing
 import small_ops
@@ -34,6 +36,7 @@ SERVICE_JOBS = [
     *(small_ops.round_trip, small_ops.dependent_ops, small_ops.item_writes, small_ops.importing),
     *(transfers.bulk, transfers.over_4_gib, training.step_time, training.far_away),
     *(sharing.fairness, cluster.principal_components),
+    *(neighbours.quiet_user, processes.private_start, processes.kills, processes.many_users),
 ]
 JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS}
 GROUPS = {

@@ -29,7 +29,7 @@ def fairness(setting: Setting) -> Iterator[Row]:
             assert stack.enter_context(child("sharing.py", setting.server.url)) == "flooding"
         time.sleep(2)
         beside = median_round_trip()
-    job = f"A round trip every 2 ms, beside {FLOODERS} sessions flooding small ops"
+    job = f"A round trip every 2 ms, beside {FLOODERS} of the same user's sessions flooding small ops"
     yield Paired(beside, alone, beside / alone).at_most(job, "alone", 10)
 
 

@@ -16,7 +16,8 @@ from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import Place
 
 log = logging.getLogger("tensorwire")
-LINGER_SECONDS = 10  # how long one that holds nothing is kept, or else ten times as long as it took to start
+# One that holds nothing is kept for the longer of these: so many seconds, or so many times as long as it took to start.
+LINGER_SECONDS = LINGER_STARTS = 10
 STUCK_SECONDS = 2  # how long a closed session's kernel may keep a worker that holds nothing else
 
 
@@ -77,7 +78,7 @@ class Workers:
         for worker in self.all:
             if any(not session.closed.done() for session in worker.sessions.values()):
                 continue
-            leaves = worker.wanted + max(LINGER_SECONDS, 10 * worker.start_seconds)
+            leaves = worker.wanted + max(LINGER_SECONDS, LINGER_STARTS * worker.start_seconds)
             if any(worker.holding) and not worker.is_common:
                 worker.wanted = now
             elif any(now - session.closed_at > STUCK_SECONDS for session in worker.sessions.values()):

@@ -1,0 +1,111 @@
+"""Limits hold for real memory, across users, and every charged byte has a row."""
+
+import sys
+from collections import Counter
+
+import pytest
+
+import tensorwire as tw
+from sharing.decoder_targets import saved_program
+from sharing.members import MIB, refusal, until
+from surviving.harness import interrupted
+from tensorwire_server.backends.ceiling import CEILING
+
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such limit")
+
+
+@ON_LINUX
+def test_a_kernel_that_takes_more_than_it_reserved_fails_and_the_session_goes_on(team):
+    team.add("vision", "64MiB").connect()
+    kept = tw.arange(4)
+    assert tw.atanh(tw.asarray(64.0)).item() == 1
+    for _ in range(2):  # the second time it takes the path for small ops that have been seen
+        with pytest.raises(tw.OutOfMemoryError, match="atanh"):
+            tw.atanh(tw.asarray(80.0 + CEILING.allowance // MIB)).item()
+    assert kept.sum().item() == 6
+
+
+@ON_LINUX
+def test_libraries_and_many_threads_fit_beside_the_smallest_limit(team):
+    vision = team.add("vision", "8MiB")
+    for _ in range(40):
+        vision.connect()
+        assert tw.ones(2).sum().item() == 2
+    images = tw.ones((1, 4, 64, 64), "float32")
+    assert tw.nn.gelu(tw.nn.conv2d(images, images[:, :, :3, :3])).max().item() == 36
+    assert tw.linalg.slogdet(tw.eye(300)).logabsdet.item() == 0
+
+
+def test_tensors_too_small_to_reach_the_limit_cannot_fill_the_worker(team):
+    team.add("vision", "4MiB").connect()
+    one, held = tw.ones((), "uint8"), []
+    with pytest.raises(tw.OutOfMemoryError, match="no room for over"):
+        while len(held) < 1_000_000:
+            held += [one + one for _ in range(20_000)]
+            tw.synchronize()
+    held.clear()
+    assert (one + one).item() == 2
+
+
+def test_a_reply_of_many_tiny_lists_is_charged_for_each(team):
+    vision = team.add("vision", "256MiB")
+    body = {"attrs": {"shape": [500_000, *[1] * 20], "dtype": "bool"}}
+    assert refusal(vision.http.post("/v1/ops/zeros", json=body)) == (413, "out_of_memory")
+    assert vision.used("cpu") == 0
+
+
+def test_what_one_user_frees_is_there_for_another_and_workers_count(team):
+    vision, speech = team.add("vision"), team.add("speech")
+    speech.connect()
+    theirs = tw.ones(1, "uint8")
+    vision.connect()
+    large = tw.zeros(900 * MIB, "uint8")
+    tw.synchronize()
+    (place,) = speech.status()["places"]
+    assert place["overhead"] > 8 * MIB and place["free"] == place["limit"] - place["used"] - place["overhead"]
+
+    def take(nbytes):
+        return tw.zeros_like(theirs, shape=nbytes)
+
+    with pytest.raises(tw.OutOfMemoryError, match=r"of the place's 1\.0 GiB is free"):
+        take(place["free"] + MIB)[0].item()
+    rest = take(place["free"] - MIB)
+    assert rest[0].item() == 0
+    with pytest.raises(tw.OutOfMemoryError, match="your worker process takes"):
+        team.add("text").connect()
+    del large
+    tw.synchronize()
+    assert take(900 * MIB)[0].item() == 0
+
+
+def test_every_charged_byte_has_a_row(team):
+    vision = team.add("vision")
+    vision.http.put("/v1/programs/mine", content=saved_program(300)).raise_for_status()
+    session = vision.connect()
+    tw.publish("weights", tw.ones(MIB, "uint8"))
+
+    @tw.jit
+    def endless(x):
+        large = tw.cumulative_sum(tw.broadcast_to(x, (5 * MIB,)))
+        return tw.static.while_loop(lambda n, y: n >= 0, lambda n, y: (n + y[0], y), [x, large])[0]
+
+    def accounted():
+        state = vision.status()
+        (row,) = [row for row in state["sessions"] if row["id"] == session.id]
+        rows = [row, *state["published"], *state["workers"], *(p for p in state["programs"] if p["name"] == "mine")]
+        total = sum((Counter(row["places"]) for row in rows), Counter())
+        is_whole = total == {"cpu": state["places"][0]["your_used"]} and state["workers"][0]["bytes"] < 1024
+        return row["bytes"] >= 40 * MIB and row["state"] == "busy" and is_whole
+
+    with interrupted(accounted):
+        endless(tw.ones(())).item()
+
+
+def test_a_rest_session_is_never_disconnected_and_a_script_of_small_ops_is_busy(team):
+    vision = team.add("vision")
+    vision.open()
+    vision.connect()
+    one = tw.ones(())
+    until(lambda: (one + one).item() and [row["state"] for row in vision.status()["sessions"]] == ["idle", "busy"])
+    until(lambda: vision.status()["sessions"][0]["age"] > 6.5)  # three heartbeats
+    assert [row["state"] for row in vision.status()["sessions"]] == ["idle", "idle"]
