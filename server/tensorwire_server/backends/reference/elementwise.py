@@ -80,7 +80,7 @@ def _where(k: Context, condition: Any, x1: Any, x2: Any) -> Array:
         return k.xp.where(condition, x1, x2)
     # NumPy branches on each element, which is ten times as slow on a mask without a pattern. This selects the bits.
     bits = _UNSIGNED[k.dtype.itemsize]
-    x1, x2, out = x1.view(bits), x2.view(bits), np.empty(np.broadcast(condition, x1, x2).shape, bits)
+    x1, x2, out = x1.view(bits), x2.view(bits), np.empty(k.out.shape, bits)
     if not x2.ndim and not x2:
         return np.multiply(x1, condition, out=out).view(k.dtype)
     np.multiply(np.bitwise_xor(x1, x2, out=out), condition, out=out)

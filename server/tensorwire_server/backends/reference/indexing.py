@@ -6,15 +6,16 @@ from typing import Any
 
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.checks import DeferredChecks
-from tensorwire_server.backends.reference.table import KERNELS, Context, always, kernel
+from tensorwire_server.backends.reference.table import KERNELS, OLD_MAX_AXES, Context, always, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.binding import bind
 from tensorwire_shared.blocks import Block
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, LimitError
 from tensorwire_shared.ops.indexing import Index, out_of_range, with_axes
+from tensorwire_shared.ops.shapes import broadcast
 from tensorwire_shared.scalar import Scalar
-from tensorwire_shared.specs import from_literal
+from tensorwire_shared.specs import Shape, from_literal
 
 
 def checked(k: Context, positions: Any, axis: int, size: int, lowest: int | None = None) -> Any:
@@ -58,9 +59,63 @@ def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[
     return tuple(key)
 
 
+def _has_arrays(operands: Sequence[Any]) -> bool:
+    return not all(isinstance(operand, int) for operand in operands)
+
+
+def _squeezed(k: Context, x: Array, key: tuple[Any, ...]) -> tuple[Array, tuple[Array, ...], Shape]:
+    """A view and a key that select what `x[key]` does, with the axes of size 1 left out, and the shape of `x[key]`.
+
+    `key` has an ellipsis and an array. The new key is all arrays, each as large as the selection by broadcasting.
+    """
+    xp, axes = k.xp, iter(range(x.ndim))
+    skipped = x.ndim - sum(entry is not None and entry is not ... for entry in key)
+    spans: list[tuple[int | None, range]] = []
+    picks: dict[int, Array] = {}
+    entries, at = [], 0
+    for number, entry in enumerate(key):
+        if entry is None:
+            spans.append((None, range(1)))
+        elif entry is ... or isinstance(entry, slice):
+            for part in [slice(None)] * skipped if entry is ... else [entry]:
+                axis = next(axes)
+                spans.append((axis, range(x.shape[axis])[part]))
+        else:
+            at = at if picks else len(spans)
+            picks[next(axes)] = xp.asarray(entry)
+            entries.append(number)
+    at = at if entries[-1] - entries[0] == len(entries) - 1 else 0
+    picked, sizes = broadcast(*(positions.shape for positions in picks.values())), [len(span) for _, span in spans]
+    shape = (*sizes[:at], *picked, *sizes[at:])
+    if 0 in shape:
+        return xp.empty(0, dtype=x.dtype), (xp.zeros(0, dtype=dtypes.int64),), shape
+    if sum(size > 1 for size in shape) > OLD_MAX_AXES:
+        raise LimitError(f"a selection may have {OLD_MAX_AXES} axes that are longer than 1, but its shape is {shape}")
+    found = {axis: positions.reshape(positions.shape + (1,) * (len(sizes) - at)) for axis, positions in picks.items()}
+    for number, (source, span) in enumerate(spans):
+        if source is not None:
+            later = len(sizes) - number - 1 + (len(picked) if number < at else 0)
+            step = span.step if len(span) > 1 else 1  # a step that is never taken may be huge
+            found[source] = xp.arange(span[0], span[-1] + step, step).reshape((-1,) + (1,) * later)
+    kept = [axis for axis, size in enumerate(x.shape) if size > 1] or [0]
+    view = x[tuple(slice(None) if axis in kept else 0 for axis in range(x.ndim))]
+    return view, tuple(_spread(k, found[axis], shape) for axis in kept), shape
+
+
+def _spread(k: Context, x: Array, shape: Shape) -> Array:
+    """Broadcast to the shape of a selection, and then as `_squeezed` has it."""
+    return k.xp.broadcast_to(x, shape).reshape((0,) if 0 in shape else [size for size in shape if size > 1] or (1,))
+
+
+def _gathered(k: Context, x: Array, key: tuple[Any, ...]) -> Array:
+    x, key, shape = _squeezed(k, x, key)
+    return x[key].reshape(shape)
+
+
 @kernel("getitem", view=always, extra=_cast_indices(1))
 def _getitem(k: Context, x: Array, *operands: Any, index: Index) -> Array:
-    return x[key_of(k, x.shape, index, operands)]
+    key = key_of(k, x.shape, index, operands)
+    return _gathered(k, x, key) if x.ndim > OLD_MAX_AXES and _has_arrays(operands) else x[key]
 
 
 def _view_of(k: Context, x: Array, view: Block) -> Array:
@@ -86,9 +141,17 @@ def _value(k: Context, value: Any, dtype: dtypes.DType) -> Array:
 def _setitem(k: Context, x: Array, value: Any, *operands: Any, index: Index, view: Block | None) -> Array:
     target = x if view is None else _view_of(k, x, view)
     key, value = key_of(k, target.shape, index, operands), _value(k, value, target.dtype)
+    if target.ndim > OLD_MAX_AXES and _has_arrays(operands):
+        target, key, shape = _squeezed(k, target, key)
+        value = _spread(k, value, shape)
     if target.size:
         target[key] = value
     return x
+
+
+def _most_axes(k: Context, index: Index) -> int:
+    """No fewer than the target of a write has, or its selection."""
+    return k.inputs[0].ndim + index.count(None) + max([spec.ndim for spec in k.inputs[2:]], default=0)
 
 
 @kernel("scatter_add", mutates=True, extra=_cast_indices(2))
@@ -96,10 +159,15 @@ def _scatter_add(k: Context, x: Array, value: Any, *operands: Any, index: Index)
     if k.inputs[0].dtype not in dtypes.HALVES and k.inputs[1].dtype in dtypes.HALVES:
         x = x.copy()  # a widened kernel is given its operand, not a copy of it
     key, value = key_of(k, x.shape, index, operands), _value(k, value, x.dtype)
-    if all(isinstance(operand, int) for operand in operands):
+    if not _has_arrays(operands):
         x[key] += value
-    elif x.size and value.size:
-        k.backend.add_at(x, key, value)
+        return x
+    target = x
+    if _most_axes(k, index) > OLD_MAX_AXES:
+        target, key, shape = _squeezed(k, x, key)
+        value = _spread(k, value, shape)
+    if target.size and value.size:
+        k.backend.add_at(target, key, value)
     return x
 
 
@@ -115,4 +183,4 @@ def _take(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
 def _take_along_axis(k: Context, x: Array, indices: Array, *, axis: int) -> Array:
     key = [k.xp.arange(size).reshape((size,) + (1,) * (x.ndim - n - 1)) for n, size in enumerate(x.shape)]
     key[axis] = checked(k, indices, axis, x.shape[axis])
-    return x[tuple(key)]
+    return _gathered(k, x, (*key, ...)) if x.ndim > OLD_MAX_AXES else x[tuple(key)]

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
+from tensorwire_server.backends.reference.table import OLD_MAX_AXES, Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.fft import transform_sizes
 from tensorwire_shared.ops.linalg import parse_einsum
+from tensorwire_shared.ops.shapes import broadcast
 
 # NumPy's matrix functions keep the interpreter lock, however long they take, if the result is this small.
 FEW = 500
@@ -35,6 +36,12 @@ def matmul(k: Context, x1: Array, x2: Array) -> Array:
 
 def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     """Call a function of `linalg`, so that a failure raises and an empty input is no trouble on any back end."""
+    if matrices[0].ndim > OLD_MAX_AXES:
+        batch = matrices[0].shape[:-2]
+        found = _solver(k, name, *(x.reshape(math.prod(batch), *x.shape[-2:]) for x in matrices), **options)
+        if isinstance(found, tuple):
+            return tuple(x.reshape(batch + x.shape[1:]) for x in found)
+        return found.reshape(batch + found.shape[1:])
     dtype = dtypes.promote(*(dtypes.inexact(x.dtype) for x in matrices))
     if not all(x.size for x in matrices):
         found = getattr(np.linalg, name)(*(np.zeros(x.shape, dtype) for x in matrices), **options)
@@ -103,7 +110,7 @@ def _solve(k: Context, x1: Array, x2: Array) -> Array:
     if not k.out.size:
         return k.xp.zeros(k.out.shape, dtype=k.dtype)
     right = x2[:, None] if x2.ndim == 1 else x2
-    batch = np.broadcast_shapes(x1.shape[:-2], right.shape[:-2])
+    batch = broadcast(x1.shape[:-2], right.shape[:-2])
     solution = _solver(k, "solve", *(k.xp.broadcast_to(x, batch + x.shape[-2:]) for x in (x1, right)))
     return solution[..., 0] if x2.ndim == 1 else solution
 

@@ -1,12 +1,13 @@
 """Sorting, searching and set kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.reference.table import Context, kernel
+from tensorwire_server.backends.reference.table import OLD_MAX_AXES, Context, kernel
 from tensorwire_shared import dtypes
 
 _MANY = 4096  # fewer elements are sorted sooner than they are partitioned
@@ -17,8 +18,16 @@ def _positions(count: int) -> Any:
     return lambda k, attrs: count * 8 * k.inputs[0].size
 
 
+def _three_axes(x: Array, axis: int) -> Array:
+    """With `axis` in the middle."""
+    axis %= x.ndim
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+
+
 @kernel("sort", workspace=1)
 def _sort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
+    if x.ndim > OLD_MAX_AXES:
+        return _sort(k, _three_axes(x, axis), axis=1, descending=descending).reshape(x.shape)
     if descending:
         return k.xp.flip(k.xp.sort(k.xp.flip(x, axis), axis=axis, stable=True), axis).copy()
     return k.xp.sort(x, axis=axis, stable=True)
@@ -26,6 +35,8 @@ def _sort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
 
 @kernel("argsort", workspace=2)
 def _argsort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
+    if x.ndim > OLD_MAX_AXES:
+        return _argsort(k, _three_axes(x, axis), axis=1, descending=descending).reshape(x.shape)
     if descending:
         # Sorting the reverse and reversing again keeps equal elements in their first order.
         return x.shape[axis] - 1 - k.xp.flip(k.xp.argsort(k.xp.flip(x, axis), axis=axis, stable=True), axis)
@@ -50,6 +61,9 @@ def top_k_by(
     if choose is None or not context.out.size:
         order = _argsort(context, x, axis=axis, descending=largest)
         order = order[(slice(None),) * (axis % x.ndim) + (slice(k),)]
+        if x.ndim > OLD_MAX_AXES:
+            values = xp.take_along_axis(_three_axes(x, axis), _three_axes(order, axis), axis=1)
+            return values.reshape(order.shape), order
         return xp.take_along_axis(x, order, axis=axis), order
     moved = xp.moveaxis(x, axis, -1)
     rows = xp.ascontiguousarray(moved).reshape(-1, x.shape[axis])

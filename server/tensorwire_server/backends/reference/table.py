@@ -8,6 +8,8 @@ from tensorwire_server.backends.base import Array, Backend
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.specs import Spec
 
+OLD_MAX_AXES = 32  # an array may have 64, but parts of NumPy still refuse more than these, and `add.at` crashes
+
 
 @dataclass(frozen=True, slots=True)
 class Context:
