@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.reference.extremes import finite_only, is_ordinary, nan_where, scaled, scales
 from tensorwire_server.backends.reference.table import OLD_MAX_AXES, Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.fft import transform_sizes
@@ -20,6 +21,11 @@ _FAILURES = {  # in NumPy's words
     "cholesky": "Matrix is not positive definite",
     "svd": "SVD did not converge",
     "qr": "Incorrect argument found while performing QR factorization",
+}
+_NOT_FINITE = {
+    "svd": "SVD did not converge: the matrix has an infinity or a NaN",
+    "eig": "Array must not contain infs or NaNs",
+    "eigvals": "Array must not contain infs or NaNs",
 }
 
 
@@ -49,6 +55,10 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     solve, matrices = getattr(k.xp.linalg, name), tuple(k.cast(x, dtype) for x in matrices)
     if "det" in name:  # a determinant may be zero
         return solve(*matrices, **options)
+    if name in _NOT_FINITE and not is_ordinary(k, matrices[0]):
+        x, is_bad = finite_only(k, matrices[0])
+        k.backend.checks.refuse(k.name, is_bad, lambda: np.linalg.LinAlgError(_NOT_FINITE[name]))
+        matrices = (x,)
     with k.backend.solver_statuses() as statuses:
         found = solve(*matrices, **options)
     if statuses:
@@ -57,11 +67,49 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     return found
 
 
-@kernel("inv", "det", "slogdet", "eigvalsh", "eigh", "eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
-def _decompose(k: Context, x: Array, **options: Any) -> Any:
-    if "det" in k.name and k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= FEW:
+def _needs_care(k: Context, x: Array) -> bool:
+    return bool(x.size) and k.inputs[0].kind in "fc" and not is_ordinary(k, x)
+
+
+@kernel("inv", workspace=4, extra=cast_bytes)
+def _inv(k: Context, x: Array) -> Array:
+    """An elimination that overflows divides by infinity, which gives zeros. So huge rows are scaled down first."""
+    if not _needs_care(k, x):
+        return _solver(k, "inv", x)
+    factor = scales(k, x, -1)
+    inverse = _solver(k, "inv", scaled(k, x, factor))
+    inverse *= factor.swapaxes(-1, -2)
+    return inverse
+
+
+@kernel("det", "slogdet", workspace=4, extra=cast_bytes)
+def _determinant(k: Context, x: Array) -> Any:
+    is_large = k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= FEW
+    if _needs_care(k, x):
+        factor = scales(k, x, -1)
+        x = scaled(k, x, factor)
+        sign, log = _slogdet_by_lu(x) if is_large else _solver(k, "slogdet", x)
+        log = log - k.xp.log(factor.astype(log.dtype)).sum(axis=(-2, -1))
+        sign = nan_where(k, k.xp.isnan(log), sign)
+    elif is_large:
         sign, log = _slogdet_by_lu(x)
-        return sign * np.exp(log) if k.name == "det" else (sign, log)
+    else:
+        return _solver(k, k.name, x)
+    return sign * k.xp.exp(log) if k.name == "det" else (sign, log)
+
+
+@kernel("eigvalsh", "eigh", workspace=4, extra=cast_bytes)
+def _hermitian(k: Context, x: Array) -> Any:
+    """Only the lower triangle is read."""
+    if not _needs_care(k, x):
+        return _solver(k, k.name, x)
+    x, is_bad = finite_only(k, k.xp.tril(x))
+    found = _solver(k, k.name, x)
+    return tuple(nan_where(k, is_bad, part) for part in found) if k.name == "eigh" else nan_where(k, is_bad, found)
+
+
+@kernel("eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
+def _decompose(k: Context, x: Array, **options: Any) -> Any:
     if k.name == "qr" and _is_long_and_thin(k, x):
         return _qr_by_scipy(k, x, "full" if options["mode"] == "complete" else "economic")
     return _solver(k, k.name, x, **options)
@@ -111,12 +159,24 @@ def _solve(k: Context, x1: Array, x2: Array) -> Array:
         return k.xp.zeros(k.out.shape, dtype=k.dtype)
     right = x2[:, None] if x2.ndim == 1 else x2
     batch = broadcast(x1.shape[:-2], right.shape[:-2])
-    solution = _solver(k, "solve", *(k.xp.broadcast_to(x, batch + x.shape[-2:]) for x in (x1, right)))
+    right = k.xp.broadcast_to(right, batch + right.shape[-2:])
+    if _needs_care(k, x1):
+        factor = scales(k, x1, -1)
+        x1, right = scaled(k, x1, factor), scaled(k, k.cast(right), factor)
+    solution = _solver(k, "solve", k.xp.broadcast_to(x1, batch + x1.shape[-2:]), right)
     return solution[..., 0] if x2.ndim == 1 else solution
 
 
 @kernel("pinv", workspace=6)
 def _pinv(k: Context, x: Array, rtol: Any) -> Array:
+    """Beside a singular value that overflows, all would count as zero."""
+    if not _needs_care(k, x):
+        return _pseudo_inverse(k, x, rtol)
+    factor = scales(k, x, (-2, -1))
+    return _pseudo_inverse(k, x * factor, rtol) * factor
+
+
+def _pseudo_inverse(k: Context, x: Array, rtol: Any) -> Array:
     u, s, vh = _solver(k, "svd", x, full_matrices=False)
     kept = s > k.cast(rtol, s.dtype)[..., None] * s[..., :1]
     return _adjoint(k, (u * k.xp.where(kept, 1 / s, s.dtype.type(0))[..., None, :]) @ vh)
