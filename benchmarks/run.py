@@ -18,6 +18,7 @@ import numpy as np
 import cluster
 import kernels
 import report
+import reservations
 import sharing
 import small_ops
 import tensorwire as tw
@@ -33,7 +34,7 @@ KERNEL_JOBS = [kernels.distances_memory, kernels.first_call, kernels.matmul, ker
 SERVICE_JOBS = [
     *(small_ops.round_trip, small_ops.dependent_ops, small_ops.item_writes, small_ops.importing),
     *(transfers.bulk, transfers.over_4_gib, training.step_time, training.far_away),
-    *(sharing.fairness, cluster.principal_components),
+    *(sharing.fairness, reservations.reservations, cluster.principal_components),
 ]
 JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS}
 GROUPS = {

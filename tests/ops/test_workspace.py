@@ -1,4 +1,4 @@
-"""The reference kernels of the whole ops hold no more than they reserve."""
+"""The reference kernels hold no more than they reserve."""
 
 import tracemalloc
 
@@ -32,6 +32,14 @@ CALLS = [
     ("attention", [ROWS, ROWS, (5, *ROWS), 1, 2], {"scale": 1.0, "dropout_p": 0.5}),
     ("attention_backward", [ROWS, ROWS, ROWS[:-1], ROWS, ROWS, ROWS, (600,)], {"scale": 1.0, "gradients": (True,) * 4}),
     ("embedding_backward", [np.zeros(5000, "int32"), (5000, 64)], {"rows": 100}),
+    ("embedding", [np.zeros(50_000, "int32"), np.ones((4, 50_000)).T], {}),
+    ("svd", [(5000, 8, 8)], {}),
+    ("inv", [np.tile(np.eye(8, dtype="float32"), (5000, 1, 1))], {}),
+    ("einsum", [(300, 40, 7), (7, 40, 300), (300, 300)], {"equation": "abc,cbd,de->ae"}),
+    ("fftn", [(300, 500)], {}),
+    ("nonzero", [(300, 500)], {}),
+    ("unique_all", [np.arange(100_000)], {}),
+    ("unique_values", [np.arange(100_000)], {}),
 ]
 
 
@@ -49,3 +57,26 @@ def test_a_kernel_stays_within_its_workspace(name, operands, attrs):
         tracemalloc.stop()
     reserved = kernel.workspace + sum(spec.nbytes for spec in kernel.outputs)
     assert reserved / 8 < peak <= reserved + SLACK
+
+
+def test_a_transposed_reduction_does_not_hold_its_result_twice():
+    x = np.random.default_rng(0).random((1001, 2, 1003)).T
+    call, specs = Call("sum", {"axis": 1}), (spec_of(x.shape, dtypes.float64, CPU),)
+    backend = CpuBackend(CPU)
+    kernel = backend.lower(call, specs, call.infer(specs))
+    np.testing.assert_array_equal(kernel.fn(x), x.sum(1))
+    backend.trim()
+    tracemalloc.start()
+    try:
+        kernel.fn(x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= kernel.workspace + kernel.outputs[0].nbytes + (3 << 20)
+
+
+@pytest.mark.parametrize(("length", "least", "most"), [(12_000_017, 1878, 2200), (12_000_000, 300, 450)])
+def test_a_prime_length_reserves_for_its_convolution(length, least, most):
+    call, specs = Call("rfftn", {}), (spec_of((length,), dtypes.float32, CPU),)
+    kernel = lower(CpuBackend(CPU), call, specs, call.infer(specs))
+    assert least <= (kernel.workspace + kernel.outputs[0].nbytes) >> 20 <= most

@@ -13,7 +13,7 @@ from tensorwire_server.backends.loops.elementwise import VIEWS
 from tensorwire_server.backends.loops.networks import ROW_LOSSES
 from tensorwire_server.backends.loops.recipes import RECIPES, Case, Recipe, find
 from tensorwire_server.backends.loops.stages import Strategy, staged
-from tensorwire_server.backends.loops.transposed import in_memory_order, is_transposed_reduction
+from tensorwire_server.backends.loops.transposed import in_memory_order, is_transposed_reduction, piece_bytes
 from tensorwire_server.backends.reference import Context
 from tensorwire_server.backends.reference.indexing import checked
 from tensorwire_shared import dtypes
@@ -58,7 +58,7 @@ def fused(target: Target, group: Group) -> Fused:
 def _variant(target: Target, group: Group, like: Sequence[Any], specials: dict[tuple[int, int], Hashable]) -> Fused:
     """The group's launches, for operands with these strides and these kinds of special numbers."""
     ahead = {  # these run first, each in a loop of its own
-        step: (in_memory_order(kernel, like[slots[0]], functools.partial(loop_kernel, target)), slots[0])
+        step: (in_memory_order(kernel, like[slots[0]], functools.partial(loop_kernel, target), target.empty), slots[0])
         for step, (kernel, slots) in enumerate(group.steps)
         if slots and slots[0] < len(like) and is_transposed_reduction(kernel, like[slots[0]])
     }
@@ -109,6 +109,7 @@ def loop_kernel(target: Target, case: Case, table: Mapping[str, Recipe] = RECIPE
     rows = math.prod(size for axis, size in enumerate(space.sizes) if axis not in space.reduced)
     # A recipe has at most three reductions, and in stages each is held twice: in segments, and whole.
     workspace = 0 if segments == 1 and many_passes else 3 * case.dtype.itemsize * rows * (segments + 1)
+    workspace += piece_bytes(case.out) if "keepdims" in case.attrs else 0
     return Kernel(
         case.call, case.inputs, case.outputs, fn, workspace, space=space, recipe=recipe, cheap=recipe.exact(case)
     )

@@ -35,7 +35,7 @@ def _arange(k: Context, *, start: Scalar, stop: Scalar, step: Scalar, dtype: Any
     )
 
 
-@kernel("linspace", workspace=4)
+@kernel("linspace", workspace=1, extra=lambda k, attrs: 16 * k.out.size)
 def _linspace(k: Context, *, start: Scalar, stop: Scalar, num: int, endpoint: bool, dtype: Any) -> Array:
     values = np.linspace(start.item(), stop.item(), num, endpoint=endpoint)
     return k.xp.asarray((np.floor(values) if dtypes.KIND[k.dtype] in "iu" else values).astype(k.dtype))

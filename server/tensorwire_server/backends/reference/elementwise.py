@@ -73,7 +73,13 @@ def _part(k: Context, x: Array) -> Array:
     return k.xp.real(x) if k.name == "real" else k.xp.imag(x) if k.inputs[0].kind == "c" else k.xp.zeros_like(x)
 
 
-@kernel("where")
+def _where_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    condition, *choices = k.inputs
+    casts = sum(spec.size * k.dtype.itemsize for spec in choices if spec.dtype != k.dtype)
+    return casts + (0 if condition.kind == "b" else condition.size)
+
+
+@kernel("where", extra=_where_bytes)
 def _where(k: Context, condition: Any, x1: Any, x2: Any) -> Array:
     condition, x1, x2 = k.cast(condition, dtypes.bool_), k.cast(x1), k.cast(x2)
     if k.xp is not np or condition.size < _MANY or k.dtype.itemsize > 8:
@@ -93,7 +99,14 @@ def _clip(k: Context, x: Any, low: Any, high: Any) -> Array:
     return k.xp.minimum(k.xp.maximum(x, low), high)
 
 
-@kernel("astype")
+def _astype_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    source = k.inputs[0]
+    if dtypes.bfloat16 in (source.dtype, k.out.dtype) and {source.kind, k.out.kind} != {"f"}:
+        return source.size * (4 if source.kind == "f" else 8)
+    return 4 * source.size if {source.dtype, k.out.dtype} == dtypes.HALVES else 0
+
+
+@kernel("astype", extra=_astype_bytes)
 def _astype(k: Context, x: Array, *, dtype: dtypes.DType) -> Array:
     source = k.inputs[0]
     if source.kind == "c" and k.out.kind not in "bc":

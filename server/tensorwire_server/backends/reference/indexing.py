@@ -51,6 +51,11 @@ def _cast_indices(first: int) -> Any:
     return workspace
 
 
+def _write_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    x, value = k.inputs[:2]
+    return int(_cast_indices(2)(k, attrs) + (0 if value.dtype == x.dtype else value.size * k.dtype.itemsize))
+
+
 def key_of(k: Context, shape: tuple[int, ...], index: Index, operands: Sequence[Any]) -> tuple[Any, ...]:
     template, slots = _template(index, len(shape))
     key = list(template)
@@ -137,7 +142,7 @@ def _value(k: Context, value: Any, dtype: dtypes.DType) -> Array:
     return k.cast(value.real if k.inputs[1].kind == "c" and dtypes.KIND[dtype] not in "bc" else value, dtype)
 
 
-@kernel("setitem", mutates=True, extra=_cast_indices(2))
+@kernel("setitem", mutates=True, extra=_write_bytes)
 def _setitem(k: Context, x: Array, value: Any, *operands: Any, index: Index, view: Block | None) -> Array:
     target = x if view is None else _view_of(k, x, view)
     key, value = key_of(k, target.shape, index, operands), _value(k, value, target.dtype)
@@ -154,7 +159,7 @@ def _most_axes(k: Context, index: Index) -> int:
     return k.inputs[0].ndim + index.count(None) + max([spec.ndim for spec in k.inputs[2:]], default=0)
 
 
-@kernel("scatter_add", mutates=True, extra=_cast_indices(2))
+@kernel("scatter_add", mutates=True, extra=_cast_indices(2), on_host=_write_bytes)
 def _scatter_add(k: Context, x: Array, value: Any, *operands: Any, index: Index) -> Array:
     if k.inputs[0].dtype not in dtypes.HALVES and k.inputs[1].dtype in dtypes.HALVES:
         x = x.copy()  # a widened kernel is given its operand, not a copy of it

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
+from tensorwire_server.backends.reference import footprints
 from tensorwire_server.backends.reference.extremes import finite_only, is_ordinary, nan_where, scaled, scales
 from tensorwire_server.backends.reference.table import OLD_MAX_AXES, Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
@@ -13,8 +14,7 @@ from tensorwire_shared.ops.fft import transform_sizes
 from tensorwire_shared.ops.linalg import parse_einsum
 from tensorwire_shared.ops.shapes import broadcast
 
-# NumPy's matrix functions keep the interpreter lock, however long they take, if the result is this small.
-FEW = 500
+FEW = footprints.FEW
 _FAILURES = {  # in NumPy's words
     "inv": "Singular matrix",
     "solve": "Singular matrix",
@@ -71,7 +71,7 @@ def _needs_care(k: Context, x: Array) -> bool:
     return bool(x.size) and k.inputs[0].kind in "fc" and not is_ordinary(k, x)
 
 
-@kernel("inv", workspace=4, extra=cast_bytes)
+@kernel("inv", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
 def _inv(k: Context, x: Array) -> Array:
     """An elimination that overflows divides by infinity, which gives zeros. So huge rows are scaled down first."""
     if not _needs_care(k, x):
@@ -82,7 +82,7 @@ def _inv(k: Context, x: Array) -> Array:
     return inverse
 
 
-@kernel("det", "slogdet", workspace=4, extra=cast_bytes)
+@kernel("det", "slogdet", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
 def _determinant(k: Context, x: Array) -> Any:
     is_large = k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= FEW
     if _needs_care(k, x):
@@ -98,7 +98,7 @@ def _determinant(k: Context, x: Array) -> Any:
     return sign * k.xp.exp(log) if k.name == "det" else (sign, log)
 
 
-@kernel("eigvalsh", "eigh", workspace=4, extra=cast_bytes)
+@kernel("eigvalsh", "eigh", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
 def _hermitian(k: Context, x: Array) -> Any:
     """Only the lower triangle is read."""
     if not _needs_care(k, x):
@@ -108,7 +108,7 @@ def _hermitian(k: Context, x: Array) -> Any:
     return tuple(nan_where(k, is_bad, part) for part in found) if k.name == "eigh" else nan_where(k, is_bad, found)
 
 
-@kernel("eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
+@kernel("eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
 def _decompose(k: Context, x: Array, **options: Any) -> Any:
     if k.name == "qr" and _is_long_and_thin(k, x):
         return _qr_by_scipy(k, x, "full" if options["mode"] == "complete" else "economic")
@@ -116,7 +116,7 @@ def _decompose(k: Context, x: Array, **options: Any) -> Any:
 
 
 def _is_long_and_thin(k: Context, x: Array) -> bool:
-    return bool(k.xp is np and x.ndim == 2 and min(x.shape) <= FEW and x.size > 1 << 20)
+    return k.xp is np and footprints.is_long_and_thin(x.shape)
 
 
 def _qr_by_scipy(k: Context, x: Array, mode: str) -> Any:
@@ -137,7 +137,7 @@ def _slogdet_by_lu(x: Array) -> tuple[Array, Array]:
     return sign, log
 
 
-@kernel("svdvals", workspace=3, extra=cast_bytes)
+@kernel("svdvals", workspace=3, extra=cast_bytes, on_host=footprints.decomposition)
 def _svdvals(k: Context, x: Array) -> Array:
     if _is_long_and_thin(k, x):  # R has the same singular values, and is small
         x = _qr_by_scipy(k, x if x.shape[0] > x.shape[1] else x.T, "raw")[1]
@@ -148,12 +148,17 @@ def _adjoint(k: Context, x: Array) -> Array:
     return k.xp.conj(x).swapaxes(-1, -2)
 
 
-@kernel("cholesky", workspace=3)
+@kernel("cholesky", workspace=3, on_host=footprints.decomposition)
 def _cholesky(k: Context, x: Array, *, upper: bool) -> Array:
     return _adjoint(k, _solver(k, "cholesky", _adjoint(k, x))) if upper else _solver(k, "cholesky", x)
 
 
-@kernel("solve", workspace=3, extra=lambda k, attrs: k.out.nbytes * k.inputs[0].shape[-1] * (k.out.ndim > 2))
+@kernel(
+    "solve",
+    workspace=3,
+    extra=lambda k, attrs: k.out.nbytes * k.inputs[0].shape[-1] * (k.out.ndim > 2),
+    on_host=footprints.system,
+)
 def _solve(k: Context, x1: Array, x2: Array) -> Array:
     if not k.out.size:
         return k.xp.zeros(k.out.shape, dtype=k.dtype)
@@ -167,7 +172,7 @@ def _solve(k: Context, x1: Array, x2: Array) -> Array:
     return solution[..., 0] if x2.ndim == 1 else solution
 
 
-@kernel("pinv", workspace=6)
+@kernel("pinv", workspace=6, on_host=footprints.decomposition)
 def _pinv(k: Context, x: Array, rtol: Any) -> Array:
     """Beside a singular value that overflows, all would count as zero."""
     if not _needs_care(k, x):
@@ -182,7 +187,7 @@ def _pseudo_inverse(k: Context, x: Array, rtol: Any) -> Array:
     return _adjoint(k, (u * k.xp.where(kept, 1 / s, s.dtype.type(0))[..., None, :]) @ vh)
 
 
-@kernel("cofactor", workspace=6)
+@kernel("cofactor", workspace=6, on_host=footprints.decomposition)
 def _cofactor(k: Context, x: Array) -> Array:
     """Through the singular values, since det(x) * inv(x).T fails for a singular matrix."""
     xp = k.xp
@@ -192,7 +197,7 @@ def _cofactor(k: Context, x: Array) -> Array:
     return phase[..., None, None] * xp.conj((u * others[..., None, :]) @ vh)
 
 
-@kernel("einsum", workspace=2, extra=cast_bytes)
+@kernel("einsum", workspace=2, extra=cast_bytes, on_host=footprints.contraction)
 def _einsum(k: Context, *operands: Array, equation: str) -> Array:
     terms, result = parse_einsum(equation, [x.ndim for x in operands])
     if not all(x.size for x in operands):
@@ -207,7 +212,7 @@ def _between_axes(k: Context, attrs: dict[str, Any]) -> int:
     return 3 * dtypes.complex_of(k.dtype).itemsize * largest if largest > max(x.size, out.size) else 0
 
 
-@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3, extra=_between_axes)
+@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3, extra=_between_axes, on_host=footprints.transform)
 def _transform(k: Context, x: Array, *, s: Any, axes: Any, norm: str) -> Array:
     s, axes = transform_sizes(k.name, x.shape, s, axes)
     if not x.size or not axes:

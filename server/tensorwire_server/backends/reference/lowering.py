@@ -55,8 +55,12 @@ def lower(backend: Backend, call: Call, inputs: tuple[Spec, ...], outputs: tuple
     view = (
         definition.view if backend.has_views and out.size and basic and (out.ndim or call.name != "getitem") else None
     )
-    workspace = definition.workspace * max(spec.nbytes for spec in inputs + outputs) * (2 if widened else 1)
-    workspace += definition.extra(context, call.attrs)
+    workspace: float
+    if definition.on_host is not None and backend.xp is np:
+        workspace = definition.on_host(context, call.attrs)
+    else:
+        workspace = definition.workspace * max(spec.nbytes for spec in inputs + outputs) * (2 if widened else 1)
+        workspace += definition.extra(context, call.attrs)
     workspace += sum(2 * spec.nbytes for spec in inputs + outputs if spec.dtype in widened)
     kernel = Kernel(call, inputs, outputs, _exact(run, backend, outputs, view is not None), int(workspace), view)
     if definition.mutates and not widened:

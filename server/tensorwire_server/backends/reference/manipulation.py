@@ -45,11 +45,21 @@ def _stack(k: Context, *arrays: Array, axis: int) -> Array:
     return k.xp.stack([k.cast(x) for x in arrays], axis=axis)
 
 
-@kernel("roll")
+def _flattened_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    return k.inputs[0].nbytes if attrs["axis"] is None and k.inputs[0].ndim > 1 else 0
+
+
+@kernel("roll", extra=_flattened_bytes)
 def _roll(k: Context, x: Array, *, shift: tuple[int, ...], axis: tuple[int, ...] | None) -> Array:
     if not x.size or not shift or axis == ():
         return x
     return k.xp.roll(x, sum(shift) if axis is None else shift, axis=axis)
+
+
+@kernel("repeat", on_host=lambda k, attrs: k.inputs[0].nbytes)
+def _repeat(k: Context, x: Array, **attrs: Any) -> Array:
+    """NumPy makes the input dense first."""
+    return k.xp.repeat(x, **attrs)
 
 
 @kernel("tile", workspace=1)
@@ -57,7 +67,7 @@ def _tile(k: Context, x: Array, *, repetitions: tuple[int, ...]) -> Array:
     return k.xp.tile(x, repetitions) if k.out.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
 
 
-@kernel("repeat_positions", workspace=1)
+@kernel("repeat_positions", workspace=1, extra=lambda k, attrs: 16 * k.inputs[0].size)
 def _repeat_positions(k: Context, counts: Array, *, total: int) -> Array:
     counts = k.cast(counts, dtypes.int64)
     wrong = ((counts < 0) | (counts > total)).any() | (counts.sum() != total)
@@ -66,7 +76,14 @@ def _repeat_positions(k: Context, counts: Array, *, total: int) -> Array:
     return k.xp.searchsorted(counts.cumsum(), k.xp.arange(total), side="right")
 
 
-@kernel("pad")
+def _margin_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """A margin is filled from the array that it is part of, so through a copy."""
+    widths = zip(attrs["before"], attrs["after"], k.out.shape)
+    margins = [k.out.nbytes // size * max(before, after) for before, after, size in widths if size]
+    return 0 if attrs["mode"] == "constant" else max(margins, default=0)
+
+
+@kernel("pad", extra=_margin_bytes)
 def _pad(k: Context, x: Array, *, before: tuple[int, ...], after: tuple[int, ...], mode: str, value: Scalar) -> Array:
     if mode != "constant" and x.ndim:
         return k.xp.pad(x, tuple(zip(before, after)), mode=mode)
@@ -75,7 +92,7 @@ def _pad(k: Context, x: Array, *, before: tuple[int, ...], after: tuple[int, ...
     return out
 
 
-@kernel("tril", "triu", workspace=1)
+@kernel("tril", "triu", workspace=1, extra=lambda k, attrs: 16 * sum(k.out.shape[-2:]) if k.out.size else 0)
 def _triangle(context: Context, x: Array, *, k: int) -> Array:
     xp, (rows, columns) = context.xp, x.shape[-2:]
     if not x.size:

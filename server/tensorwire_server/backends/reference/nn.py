@@ -28,9 +28,11 @@ def softmax(k: Context, x: Array, *, axis: int) -> Array:
     return weights
 
 
-@kernel("embedding")
+@kernel("embedding", extra=lambda k, attrs: 0 if k.inputs[0].dtype == dtypes.int64 else 8 * k.inputs[0].size)
 def _embedding(k: Context, ids: Array, weight: Array, *, sparse: bool) -> Array:
     ids = checked(k, ids, 0, weight.shape[0], lowest=0)
+    if k.out.size and k.xp is np and not weight.flags.c_contiguous:  # take would copy all of it first
+        return weight[ids, ...]
     return weight.take(ids, axis=0) if k.out.size else k.xp.zeros(k.out.shape, dtype=k.dtype)
 
 

@@ -51,7 +51,15 @@ def _squares(k: Context, x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if k.inputs[0].kind == "c" else x * x
 
 
-@kernel("var", "std", workspace=2, extra=cast_bytes)
+def _spread_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """The casts, and what `deviations` holds for each row, which tells where rows are short."""
+    x = k.inputs[0]
+    axes = normal_axes(attrs["axis"], x.ndim)
+    rows = math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return cast_bytes(k, attrs) + 3 * rows * (16 if x.kind == "c" else 8)
+
+
+@kernel("var", "std", workspace=2, extra=_spread_bytes)
 def _spread(k: Context, x: Array, *, axis: Axes, keepdims: bool, correction: float) -> Array:
     x, count = k.cast(x, dtypes.inexact(x.dtype)), _count(x, axis)
     deviation = deviations(k, x, axis)[1]

@@ -43,7 +43,12 @@ def _argsort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
     return k.xp.argsort(x, axis=axis, stable=True)
 
 
-@kernel("top_k", workspace=1, extra=_positions(2))
+def _top_k_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """Rows with ties at the edge are copied, and counted along."""
+    return k.inputs[0].size * (k.inputs[0].dtype.itemsize + 22)
+
+
+@kernel("top_k", workspace=1, extra=_top_k_bytes)
 def _top_k(context: Context, x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     is_worth_it = context.xp is np and x.size >= _MANY and 4 * k <= x.shape[axis]
     return top_k_by(context, x, k, axis, largest, (lambda rows: _winners(rows, k, largest)) if is_worth_it else None)
@@ -89,16 +94,22 @@ def _winners(rows: Array, k: int, largest: bool) -> Array:
     return np.flatnonzero(chosen).reshape(-1, k) % width
 
 
-@kernel(
-    "searchsorted", extra=lambda k, attrs: 8 * sum(s.size for s in k.inputs) * (k.inputs[0].dtype != k.inputs[1].dtype)
-)
+def _searchsorted_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """What is sought is made dense. The sorted input is searched where it lies, unless it has to be cast."""
+    x1, x2 = k.inputs
+    common = dtypes.working(dtypes.promote(x1.dtype, x2.dtype))
+    return int(common.itemsize * (x1.size * (x1.dtype != common) + x2.size * (1 + (x2.dtype != common))))
+
+
+@kernel("searchsorted", extra=_searchsorted_bytes)
 def _searchsorted(k: Context, x1: Array, x2: Array, *, side: str) -> Array:
     common = dtypes.promote(x1.dtype, x2.dtype)
     return k.xp.searchsorted(k.cast(x1, common), k.cast(x2, common), side=side)
 
 
 def _transposed_bytes(k: Context, attrs: dict[str, Any]) -> int:
-    return 0 if attrs["axis"] in (None, -1, k.inputs[0].ndim - 1) else k.inputs[0].nbytes
+    """NumPy makes the whole input dense, with the axis last."""
+    return k.inputs[0].nbytes if k.xp is np or attrs["axis"] not in (None, -1, k.inputs[0].ndim - 1) else 0
 
 
 @kernel("argmax", "argmin", extra=_transposed_bytes)
@@ -111,18 +122,37 @@ def _isin(k: Context, x1: Array, x2: Array, *, invert: bool) -> Array:
     return k.xp.isin(x1, x2, invert=invert)
 
 
-@kernel("nonzero", extra=lambda k, attrs: 8 * k.inputs[0].size * k.inputs[0].ndim)
+def _nonzero_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """The results, whose size is unknown. Several are found as one array, and copied out of it."""
+    x = k.inputs[0]
+    return 8 * x.size * x.ndim * (2 if x.ndim > 1 else 1)
+
+
+@kernel("nonzero", extra=_nonzero_bytes)
 def _nonzero(k: Context, x: Array) -> Any:
     positions = k.xp.nonzero(x)
     return positions if x.ndim > 1 else positions[0]
 
 
-@kernel("unique_values", workspace=2)
+@kernel("unique_values", workspace=2, extra=lambda k, attrs: k.inputs[0].size)
 def _unique_values(k: Context, x: Array) -> Array:
-    return k.xp.unique(x.reshape(-1), equal_nan=False)
+    if k.xp is not np:
+        return k.xp.unique(x.reshape(-1), equal_nan=False)
+    # NumPy's own may fill a hash table, which is slower and takes some 50 bytes for each element.
+    ordered, is_first = np.sort(x, axis=None), np.ones(x.size, bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    return ordered[is_first]
 
 
-@kernel("unique_all", workspace=2, extra=_positions(4))
+def _unique_all_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """The results of unknown size are part of it."""
+    x = k.inputs[0]
+    itemsize = dtypes.working(x.dtype).itemsize
+    distinct = x.size if x.kind == "f" else min(x.size, 256**itemsize)
+    return int(x.size * (2 * itemsize + 25) + distinct * (itemsize + 24))
+
+
+@kernel("unique_all", workspace=2, extra=_positions(4), on_host=_unique_all_bytes)
 def _unique_all(k: Context, x: Array) -> tuple[Array, ...]:
     values, first, rank, counts = k.xp.unique(
         x.reshape(-1), return_index=True, return_inverse=True, return_counts=True, equal_nan=False

@@ -38,6 +38,7 @@ class Definition:
     fn: Callable[..., Any]
     workspace: float = 0  # in multiples of the largest operand or result
     extra: Callable[[Context, dict[str, Any]], int] = lambda k, attrs: 0  # further workspace, in bytes
+    on_host: Callable[[Context, dict[str, Any]], int] | None = None  # in bytes, in place of both if NumPy runs it
     view: Callable[[Array], bool] | None = None
     mutates: bool = False  # overwrites its first operand, and only after every check has passed
     kinds: str = "biufc"  # the result kinds that it is for
