@@ -6,19 +6,27 @@ from typing import Any
 import numpy as np
 
 from tensorwire_server.backends.base import Array
-from tensorwire_server.backends.reference.table import Context, cast_bytes, kernel
+from tensorwire_server.backends.ceiling import CEILING
+from tensorwire_server.backends.reference import footprints
+from tensorwire_server.backends.reference.extremes import finite_only, is_ordinary, nan_where, scaled, scales
+from tensorwire_server.backends.reference.footprints import FEW
+from tensorwire_server.backends.reference.table import OLD_MAX_AXES, Context, cast_bytes, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.fft import transform_sizes
 from tensorwire_shared.ops.linalg import parse_einsum
+from tensorwire_shared.ops.shapes import broadcast
 
-# NumPy's matrix functions keep the interpreter lock, however long they take, if the result is this small.
-FEW = 500
 _FAILURES = {  # in NumPy's words
     "inv": "Singular matrix",
     "solve": "Singular matrix",
     "cholesky": "Matrix is not positive definite",
     "svd": "SVD did not converge",
     "qr": "Incorrect argument found while performing QR factorization",
+}
+_NOT_FINITE = {
+    "svd": "SVD did not converge: the matrix has an infinity or a NaN",
+    "eig": "Array must not contain infs or NaNs",
+    "eigvals": "Array must not contain infs or NaNs",
 }
 
 
@@ -35,6 +43,12 @@ def matmul(k: Context, x1: Array, x2: Array) -> Array:
 
 def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     """Call a function of `linalg`, so that a failure raises and an empty input is no trouble on any back end."""
+    if matrices[0].ndim > OLD_MAX_AXES:
+        batch = matrices[0].shape[:-2]
+        found = _solver(k, name, *(x.reshape(math.prod(batch), *x.shape[-2:]) for x in matrices), **options)
+        if isinstance(found, tuple):
+            return tuple(x.reshape(batch + x.shape[1:]) for x in found)
+        return found.reshape(batch + found.shape[1:])
     dtype = dtypes.promote(*(dtypes.inexact(x.dtype) for x in matrices))
     if not all(x.size for x in matrices):
         found = getattr(np.linalg, name)(*(np.zeros(x.shape, dtype) for x in matrices), **options)
@@ -42,6 +56,10 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     solve, matrices = getattr(k.xp.linalg, name), tuple(k.cast(x, dtype) for x in matrices)
     if "det" in name:  # a determinant may be zero
         return solve(*matrices, **options)
+    if name in _NOT_FINITE and not is_ordinary(k, matrices[0]):
+        x, is_bad = finite_only(k, matrices[0])
+        k.backend.checks.refuse(k.name, is_bad, lambda: np.linalg.LinAlgError(_NOT_FINITE[name]))
+        matrices = (x,)
     with k.backend.solver_statuses() as statuses:
         found = solve(*matrices, **options)
     if statuses:
@@ -50,29 +68,64 @@ def _solver(k: Context, name: str, *matrices: Array, **options: Any) -> Any:
     return found
 
 
-@kernel("inv", "det", "slogdet", "eigvalsh", "eigh", "eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes)
-def _decompose(k: Context, x: Array, **options: Any) -> Any:
-    if "det" in k.name and k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= FEW:
+def _needs_care(k: Context, x: Array) -> bool:
+    return bool(x.size) and k.inputs[0].kind in "fc" and not is_ordinary(k, x)
+
+
+@kernel("inv", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
+def _inv(k: Context, x: Array) -> Array:
+    """An elimination that overflows divides by infinity, which gives zeros. So huge rows are scaled down first."""
+    if not _needs_care(k, x):
+        return _solver(k, "inv", x)
+    factor = scales(k, x, -1)
+    inverse = _solver(k, "inv", scaled(k, x, factor))
+    inverse *= factor.swapaxes(-1, -2)
+    return inverse
+
+
+@kernel("det", "slogdet", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
+def _determinant(k: Context, x: Array) -> Any:
+    is_large = k.xp is np and x.shape[-1] > 256 and 0 < k.out.size <= FEW
+    if _needs_care(k, x):
+        factor = scales(k, x, -1)
+        x = scaled(k, x, factor)
+        sign, log = _slogdet_by_lu(x) if is_large else _solver(k, "slogdet", x)
+        log = log - k.xp.log(factor.astype(log.dtype)).sum(axis=(-2, -1))
+        sign = nan_where(k, k.xp.isnan(log), sign)
+    elif is_large:
         sign, log = _slogdet_by_lu(x)
-        return sign * np.exp(log) if k.name == "det" else (sign, log)
+    else:
+        return _solver(k, k.name, x)
+    return sign * k.xp.exp(log) if k.name == "det" else (sign, log)
+
+
+@kernel("eigvalsh", "eigh", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
+def _hermitian(k: Context, x: Array) -> Any:
+    """Only the lower triangle is read."""
+    if not _needs_care(k, x):
+        return _solver(k, k.name, x)
+    x, is_bad = finite_only(k, k.xp.tril(x))
+    found = _solver(k, k.name, x)
+    return tuple(nan_where(k, is_bad, part) for part in found) if k.name == "eigh" else nan_where(k, is_bad, found)
+
+
+@kernel("eigvals", "eig", "qr", "svd", workspace=4, extra=cast_bytes, on_host=footprints.decomposition)
+def _decompose(k: Context, x: Array, **options: Any) -> Any:
     if k.name == "qr" and _is_long_and_thin(k, x):
         return _qr_by_scipy(k, x, "full" if options["mode"] == "complete" else "economic")
     return _solver(k, k.name, x, **options)
 
 
 def _is_long_and_thin(k: Context, x: Array) -> bool:
-    return bool(k.xp is np and x.ndim == 2 and min(x.shape) <= FEW and x.size > 1 << 20)
+    return k.xp is np and footprints.is_long_and_thin(x.shape)
 
 
 def _qr_by_scipy(k: Context, x: Array, mode: str) -> Any:
-    from scipy.linalg import qr
-
-    return qr(k.cast(x, dtypes.inexact(x.dtype)), mode=mode, check_finite=False)
+    return CEILING.load("scipy.linalg").qr(k.cast(x, dtypes.inexact(x.dtype)), mode=mode, check_finite=False)
 
 
 def _slogdet_by_lu(x: Array) -> tuple[Array, Array]:
-    from scipy.linalg import lapack
-
+    lapack = CEILING.load("scipy.linalg").lapack
     getrf, dtype = (lapack.zgetrf, np.complex128) if x.dtype.kind == "c" else (lapack.dgetrf, np.float64)
     sign, log = np.empty(x.shape[:-2], dtype), np.empty(x.shape[:-2])
     for index in np.ndindex(x.shape[:-2]):
@@ -82,7 +135,7 @@ def _slogdet_by_lu(x: Array) -> tuple[Array, Array]:
     return sign, log
 
 
-@kernel("svdvals", workspace=3, extra=cast_bytes)
+@kernel("svdvals", workspace=3, extra=cast_bytes, on_host=footprints.decomposition)
 def _svdvals(k: Context, x: Array) -> Array:
     if _is_long_and_thin(k, x):  # R has the same singular values, and is small
         x = _qr_by_scipy(k, x if x.shape[0] > x.shape[1] else x.T, "raw")[1]
@@ -93,29 +146,46 @@ def _adjoint(k: Context, x: Array) -> Array:
     return k.xp.conj(x).swapaxes(-1, -2)
 
 
-@kernel("cholesky", workspace=3)
+@kernel("cholesky", workspace=3, on_host=footprints.decomposition)
 def _cholesky(k: Context, x: Array, *, upper: bool) -> Array:
     return _adjoint(k, _solver(k, "cholesky", _adjoint(k, x))) if upper else _solver(k, "cholesky", x)
 
 
-@kernel("solve", workspace=3, extra=lambda k, attrs: k.out.nbytes * k.inputs[0].shape[-1] * (k.out.ndim > 2))
+@kernel(
+    "solve",
+    workspace=3,
+    extra=lambda k, attrs: k.out.nbytes * k.inputs[0].shape[-1] * (k.out.ndim > 2),
+    on_host=footprints.system,
+)
 def _solve(k: Context, x1: Array, x2: Array) -> Array:
     if not k.out.size:
         return k.xp.zeros(k.out.shape, dtype=k.dtype)
     right = x2[:, None] if x2.ndim == 1 else x2
-    batch = np.broadcast_shapes(x1.shape[:-2], right.shape[:-2])
-    solution = _solver(k, "solve", *(k.xp.broadcast_to(x, batch + x.shape[-2:]) for x in (x1, right)))
+    batch = broadcast(x1.shape[:-2], right.shape[:-2])
+    right = k.xp.broadcast_to(right, batch + right.shape[-2:])
+    if _needs_care(k, x1):
+        factor = scales(k, x1, -1)
+        x1, right = scaled(k, x1, factor), scaled(k, k.cast(right), factor)
+    solution = _solver(k, "solve", k.xp.broadcast_to(x1, batch + x1.shape[-2:]), right)
     return solution[..., 0] if x2.ndim == 1 else solution
 
 
-@kernel("pinv", workspace=6)
+@kernel("pinv", workspace=6, on_host=footprints.decomposition)
 def _pinv(k: Context, x: Array, rtol: Any) -> Array:
+    """Beside a singular value that overflows, all would count as zero."""
+    if not _needs_care(k, x):
+        return _pseudo_inverse(k, x, rtol)
+    factor = scales(k, x, (-2, -1))
+    return _pseudo_inverse(k, x * factor, rtol) * factor
+
+
+def _pseudo_inverse(k: Context, x: Array, rtol: Any) -> Array:
     u, s, vh = _solver(k, "svd", x, full_matrices=False)
     kept = s > k.cast(rtol, s.dtype)[..., None] * s[..., :1]
     return _adjoint(k, (u * k.xp.where(kept, 1 / s, s.dtype.type(0))[..., None, :]) @ vh)
 
 
-@kernel("cofactor", workspace=6)
+@kernel("cofactor", workspace=6, on_host=footprints.decomposition)
 def _cofactor(k: Context, x: Array) -> Array:
     """Through the singular values, since det(x) * inv(x).T fails for a singular matrix."""
     xp = k.xp
@@ -125,7 +195,7 @@ def _cofactor(k: Context, x: Array) -> Array:
     return phase[..., None, None] * xp.conj((u * others[..., None, :]) @ vh)
 
 
-@kernel("einsum", workspace=2, extra=cast_bytes)
+@kernel("einsum", workspace=2, extra=cast_bytes, on_host=footprints.contraction)
 def _einsum(k: Context, *operands: Array, equation: str) -> Array:
     terms, result = parse_einsum(equation, [x.ndim for x in operands])
     if not all(x.size for x in operands):
@@ -140,7 +210,7 @@ def _between_axes(k: Context, attrs: dict[str, Any]) -> int:
     return 3 * dtypes.complex_of(k.dtype).itemsize * largest if largest > max(x.size, out.size) else 0
 
 
-@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3, extra=_between_axes)
+@kernel("fftn", "ifftn", "rfftn", "irfftn", workspace=3, extra=_between_axes, on_host=footprints.transform)
 def _transform(k: Context, x: Array, *, s: Any, axes: Any, norm: str) -> Array:
     s, axes = transform_sizes(k.name, x.shape, s, axes)
     if not x.size or not axes:

@@ -8,6 +8,8 @@ from tensorwire_server.backends.base import Array, Backend
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.specs import Spec
 
+OLD_MAX_AXES = 32  # an array may have 64, but parts of NumPy still refuse more than these, and `add.at` crashes
+
 
 @dataclass(frozen=True, slots=True)
 class Context:
@@ -36,6 +38,7 @@ class Definition:
     fn: Callable[..., Any]
     workspace: float = 0  # in multiples of the largest operand or result
     extra: Callable[[Context, dict[str, Any]], int] = lambda k, attrs: 0  # further workspace, in bytes
+    on_host: Callable[[Context, dict[str, Any]], int] | None = None  # in bytes, in place of both if NumPy runs it
     view: Callable[[Array], bool] | None = None
     mutates: bool = False  # overwrites its first operand, and only after every check has passed
     kinds: str = "biufc"  # the result kinds that it is for
