@@ -9,7 +9,7 @@ import numpy as np
 
 import tensorwire as tw
 from measuring import MIB, Memory, Row, Setting, duration, memory_row, paired, timed
-from workloads import CENTRES, FEATURES, POINTS, gaussian, squared_distances
+from workloads import CENTRES, CHAIN, FEATURES, POINTS, gaussian, squared_distances
 
 Link = Callable[[Any, Any], Any]
 LINKS: list[Link] = [
@@ -70,8 +70,9 @@ def _first_and_second(links: Sequence[Link], values: np.ndarray) -> list[float]:
 
 
 def first_call(setting: Setting) -> Iterator[Row]:
-    """Each order of the links is a chain of 11 ops that the server has not seen."""
-    times = [_first_and_second(links, gaussian(MIB)) for links in itertools.permutations(LINKS)]
+    """Each order of the links is a chain of 11 ops that the server has not seen, and too large to run uncompiled."""
+    values = gaussian(CHAIN)
+    times = [_first_and_second(links, values) for links in itertools.permutations(LINKS)]
     first, second = map(statistics.median, zip(*times))
     extra = statistics.median(a - b for a, b in times)
     job = f"The first call of a new fused chain ({duration(times[0][0])} for a server's very first)"

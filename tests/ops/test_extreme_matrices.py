@@ -10,9 +10,9 @@ from ops.test_ranks import run
 from tensorwire_shared import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-FLOATS = [dtypes.as_dtype(name) for name in "float16 bfloat16 float32 float64 complex64 complex128".split()]
-REFUSING = "svd svdvals pinv cofactor eig eigvals".split()
-OTHERS = "eigh eigvalsh qr cholesky inv solve det slogdet".split()
+FLOATS = [dtypes.as_dtype(name) for name in ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]]
+REFUSING = ["svd", "svdvals", "pinv", "cofactor", "eig", "eigvals"]
+OTHERS = ["eigh", "eigvalsh", "qr", "cholesky", "inv", "solve", "det", "slogdet"]
 WELL_SCALED = np.array([[1, 0.9, 0.8], [-0.9, 1, 0.7], [-0.8, -0.9, 1]])
 
 

@@ -28,7 +28,7 @@ FIXED = {
 }
 # The operands that get more axes, where that is not all of them.
 LIFTED = {"searchsorted": [1], "solve": [0], "take": [0]}
-LIFTED |= dict.fromkeys(("embedding", "linear", "layer_norm", "getitem", "setitem", "scatter_add"), [0])
+LIFTED |= {name: [0] for name in ("embedding", "linear", "layer_norm", "getitem", "setitem", "scatter_add")}
 
 
 class LargeDraw(Draw):

@@ -1,4 +1,4 @@
-"""A program writes into part of an input in place, and takes it back if the run fails."""
+"""A program writes into an input in place, and takes it back if the run fails and the old value is still wanted."""
 
 import numpy as np
 import pytest
@@ -53,3 +53,20 @@ def test_other_holders_of_the_old_value_keep_it(session):
         np.testing.assert_array_equal(held.numpy(), before)
         np.testing.assert_array_equal(cache.numpy(), expected(before.copy(), [5, 7]))
     tw.unpublish("old")
+
+
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: x[::-1], tw.Tensor.detach, lambda x: x + 1])
+def test_an_input_that_is_dropped_at_once_is_overwritten_only_after_its_last_read(session, second):
+    @tw.jit
+    def step(a, b):
+        doubled = a * 2
+        return doubled @ b, doubled, b
+
+    before = np.arange(20_000.0)
+    for _ in range(3):
+        pair = [tw.asarray(before)]
+        pair.append(second(pair[0]))
+        other = pair[1].numpy()
+        pair[:] = step(*pair)
+        for result, value in zip(pair, (before * 2 @ other, before * 2, other)):
+            np.testing.assert_array_equal(result.numpy(), value)

@@ -125,9 +125,13 @@ class Interpreter(Table):
             if specs and specs[0] is NOT_A_TENSOR:
                 self.pending.finish()
                 operands = [self.operand(operand) for operand in op.operands]
-                gone = releases_after(instructions, position).intersection(op.replaces) if op.replaces else ()
-                replaced = [n for n, operand in enumerate(op.operands[1:]) if type(operand) is int and operand in gone]
-                work = functools.partial(run_program, executor, op.call, operands, replaced)
+                released = releases_after(instructions, position)
+                last_reads = {
+                    n: operand in op.replaces
+                    for n, operand in enumerate(op.operands[1:])
+                    if type(operand) is int and operand in released
+                }
+                work = functools.partial(run_program, executor, op.call, operands, last_reads)
                 results = self.doubts.run(op, operands, work) if self._defers else work()
             else:
                 plan = self.plan(op.call, specs)
@@ -142,7 +146,7 @@ class Interpreter(Table):
                     return
                 if Promised in map(type, operands):
                     operands = [self.operand(operand) for operand in op.operands]
-                released = releases_after(instructions, position) if plan.donors else ()
+                released = releases_after(instructions, position) if plan.donors else set()
                 spare = frozenset(n for n, operand in enumerate(op.operands) if operand in released)
                 if defers:
                     results = self.doubts.run(

@@ -1,7 +1,8 @@
 """Programs on the server: bound once for each place and set of input specs, then run on the one executor."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,8 @@ from tensorwire_shared.specs import WEAK, Spec
 
 _MAX_BINDINGS = 16
 _HELD_PER_BYTE = 64  # what a byte of a program takes once it is decoded and bound
+# The positions of the inputs that nobody will read again, each with whether it must outlast a run that fails.
+LastReads = Mapping[int, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,9 +159,8 @@ class Defined:
         self._bindings: Cache[tuple[Any, ...], Executable] = Cache(_MAX_BINDINGS)
 
     def run(
-        self, executor: Executor, packed: bytes, inputs: list[Cell], replaced: Collection[int], journal: Journal | None
+        self, executor: Executor, packed: bytes, inputs: list[Cell], last_reads: LastReads, journal: Journal | None
     ) -> list[Cell]:
-        """`replaced` holds the positions of the inputs that nobody will read again unless the run fails."""
         key: tuple[Any, ...] = (packed, *[cell.spec for cell in inputs])
         executable = self._bindings.get(key)
         if executable is None:
@@ -168,11 +170,16 @@ class Defined:
                 raise ProtocolError(f"{call.name} takes tensors, not a program")
             executable = Executable(executor.planner, bind_run(self.block, call, key[1:]))
             self._bindings.put(key, executable)
+        replaced = [n for n, is_replaced in last_reads.items() if is_replaced]
         written = {inputs[n] for n in replaced}  # if one is read under another name too, its share count must show it
         shares = [
             cell if only_read and cell not in written else cell.share()
             for cell, only_read in zip(inputs, executable.only_reads)
         ]
+        if len(replaced) < len(last_reads):
+            uses = Counter(inputs)
+            for n in last_reads.keys() - replaced:
+                shares[n] = inputs[n] if uses[inputs[n]] == 1 else shares[n]
         lent = {shares[n]: inputs[n] for n in replaced if isinstance(inputs[n], Stored)}
         return [lent.get(cell, cell) for cell in executable.run(executor, shares, lent, journal)]
 
@@ -192,9 +199,9 @@ def define(executor: Executor, packed: Any) -> Cell:
 
 
 def run_program(
-    executor: Executor, call: bytes, operands: list[Cell], replaced: Collection[int], journal: Journal | None = None
+    executor: Executor, call: bytes, operands: list[Cell], last_reads: LastReads, journal: Journal | None = None
 ) -> list[Cell]:
     program, *inputs = operands
     if not isinstance(program.data, Defined) or any(cell.spec is NOT_A_TENSOR for cell in inputs):
         raise NotFoundError("run takes a program's id, and then tensors")
-    return program.data.run(executor, call, inputs, replaced, journal)
+    return program.data.run(executor, call, inputs, last_reads, journal)
