@@ -86,7 +86,7 @@ class Guard:
             )
         user = self._authenticate(token.strip())
         if user is None:
-            raise AuthenticationError("the token is wrong, or has been revoked")
+            raise AuthenticationError("the token is wrong, or has been revoked; in /docs, press Authorize to change it")
         return user
 
 

@@ -35,6 +35,7 @@ class Holder(BaseModel):
     age: float = Field(description="In seconds.")
     bytes: int = Field(description="Storage that several rows share counts in each.")
     places: dict[str, int] = Field(description="Those bytes, by place.")
+    stale: bool = Field(description="Its worker is unresponsive, so these figures are the last that it gave.")
 
 
 class SessionStatus(Holder):
@@ -70,6 +71,7 @@ class Status(BaseModel):
     user: str
     admin: bool
     time: float = Field(description="The server's clock, in seconds.")
+    started: float = Field(description="When the server started, by that clock.")
     state: str = Field(json_schema_extra={"enum": ["serving", "stopping", "failed"]})
     gpu_problem: str | None = Field(description="Why no GPU is among the places.")
     places: list[PlaceStatus]

@@ -13,6 +13,7 @@ from tensorwire_shared import __version__
 from tensorwire_shared.places import Place
 
 _UNREPORTED = SessionReport(busy=False, working=False, connected=True, queued=0, ops=0, tensors=0, bytes={})
+_STARTED = time.time()
 
 
 class Overview:
@@ -51,6 +52,7 @@ class Overview:
             "user": viewer.name,
             "admin": viewer.admin,
             "time": time.time(),
+            "started": _STARTED,
             "state": "failed" if service.workers.failures else "stopping" if service.draining else "serving",
             "gpu_problem": service.workers.facts.gpu_problem,
             "places": [self._place(place) for place in service.workers.facts.served],
@@ -103,7 +105,7 @@ class Overview:
             "age": time.time() - session.opened,
             "tensors": row.tensors,
             "ops": row.ops,
-            **_sizes(row.bytes),
+            **_held(worker, row.bytes),
         }
 
     def _worker(self, worker: Worker) -> dict[str, Any]:
@@ -117,15 +119,16 @@ class Overview:
             "state": "starting" if worker.facts is None else "running" if worker.is_responsive else "unresponsive",
             "age": time.monotonic() - worker.started,
             "overhead": {str(place): cost for place, cost in costs.items() if cost},
-            **_sizes(other),
+            **_held(worker, other),
         }
 
 
-def _sizes(sizes: Sizes) -> dict[str, Any]:
-    return {"bytes": sum(sizes.values()), "places": {str(place): nbytes for place, nbytes in sizes.items() if nbytes}}
+def _held(worker: Worker, sizes: Sizes) -> dict[str, Any]:
+    places = {str(place): nbytes for place, nbytes in sizes.items() if nbytes}
+    return {"bytes": sum(sizes.values()), "places": places, "stale": not worker.is_responsive}
 
 
 def _named(worker: Worker, row: NameReport) -> dict[str, Any]:
     assert worker.owner is not None
     age = time.time() - row.time
-    return {"user": worker.owner.name, "name": row.name, "age": age, "tensors": row.tensors, **_sizes(row.bytes)}
+    return {"user": worker.owner.name, "name": row.name, "age": age, "tensors": row.tensors, **_held(worker, row.bytes)}

@@ -1,25 +1,6 @@
-// Line charts of the last two minutes, in SVG, and the units of their axes.
-"use strict";
+// Line charts of the last two minutes, in SVG.
 
-const WINDOW_SECONDS = 120;
-
-function units(base, names) {
-  const exponent = (n) => Math.max(0, Math.min(names.length - 1, Math.floor(Math.log2(n) / Math.log2(base) + 1e-9)));
-  return {
-    format(n) {
-      const e = exponent(n);
-      return (n / base ** e).toFixed(e ? 1 : 0).replace(/\.0$/, "") + names[e];
-    },
-    // A top for the axis whose half is a round number too.
-    ceiling(n) {
-      const unit = base ** exponent(n);
-      return unit * [2, 4, 6, 10, 20, 40, 60, 100, 200, 400, 600, base, Math.ceil(n / unit)].find((m) => m * unit >= n);
-    },
-  };
-}
-
-const BYTES = units(1024, [" B", " KiB", " MiB", " GiB", " TiB", " PiB"]);
-const COUNT = units(1000, ["", "k", "M", "G", "T"]);
+export const WINDOW_SECONDS = 120;
 
 function shape(tag, attributes, text = "") {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -28,10 +9,10 @@ function shape(tag, attributes, text = "") {
   return element;
 }
 
-// Each of `series` is a list of [seconds before now, value].
-function drawChart(svg, series, unit) {
+// Each of `series` is a list of unbroken runs, and a run is a list of [seconds before now, value].
+export function drawChart(svg, series, unit) {
   const [left, right, top, bottom] = [58, svg.clientWidth - 2, 8, svg.clientHeight - 20];
-  const ceiling = unit.ceiling(Math.max(0, ...series.flat().map(([, value]) => value)));
+  const ceiling = unit.ceiling(Math.max(0, ...series.flat(2).map(([, value]) => value)));
   const x = (ago) => right - ((right - left) * ago) / WINDOW_SECONDS;
   const y = (value) => bottom - ((bottom - top) * value) / ceiling;
   const parts = [];
@@ -42,12 +23,14 @@ function drawChart(svg, series, unit) {
   for (const [ago, anchor] of [[WINDOW_SECONDS, "start"], [WINDOW_SECONDS / 2, "middle"], [0, "end"]]) {
     parts.push(shape("text", { x: x(ago), y: bottom + 16, "text-anchor": anchor }, ago ? `${ago / 60} min ago` : "now"));
   }
-  series.forEach((samples, n) => {
-    if (!samples.length) return;
-    const points = samples.map(([ago, value]) => `${x(ago)},${y(value)}`).join(" ");
-    const floor = `${x(samples.at(-1)[0])},${bottom} ${x(samples[0][0])},${bottom}`;
-    parts.push(shape("polygon", { class: `series-${n}`, points: `${points} ${floor}` }));
-    parts.push(shape("polyline", { class: `series-${n}`, points }));
+  series.forEach((runs, n) => {
+    for (const run of runs.filter((run) => run.length)) {
+      // A line needs two points, so a lone one is given twice and becomes a dot.
+      const points = [...run, run.at(-1)].map(([ago, value]) => `${x(ago)},${y(value)}`).join(" ");
+      const floor = `${x(run.at(-1)[0])},${bottom} ${x(run[0][0])},${bottom}`;
+      parts.push(shape("polygon", { class: `series-${n}`, points: `${points} ${floor}` }));
+      parts.push(shape("polyline", { class: `series-${n}`, points }));
+    }
   });
   svg.replaceChildren(...parts);
 }
