@@ -83,3 +83,15 @@ def chromium():
         options.add_argument("--no-sandbox")  # it does not start as root otherwise
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser
+
+
+@pytest.fixture
+def page(chromium):
+    from operating.browser import Page
+
+    chromium.get_log("browser")
+    page = Page(chromium)
+    page.point_away()
+    yield page
+    chromium.execute_script("sessionStorage.clear()")
+    chromium.get("about:blank")

@@ -1,62 +1,22 @@
-"""The status page and /docs, in headless Chromium."""
+"""Reaching the status page and /docs in headless Chromium: tokens, a proxy, and the content security policy."""
 
 import contextlib
+import json
 import socket
 import subprocess
+import sys
 import time
+from urllib.parse import quote
 
 import httpx
-import numpy as np
 import pytest
-from selenium.webdriver.support.ui import WebDriverWait
 
 import tensorwire as tw
 from outside import program
-from relay import Relay
 from servers import ROOT
+from sharing.decoder_targets import saved_program
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></td><b>&amp;"
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def find(self, selector):
-        return self.until(lambda: self.browser.find_element("css selector", selector))
-
-    def until(self, condition):
-        return WebDriverWait(self.browser, 60, 0.05).until(lambda _: condition())
-
-    def each(self, selector, expression="e.textContent"):
-        script = f"return [...document.querySelectorAll(arguments[0])].map(e => {expression})"
-        return self.browser.execute_script(script, selector)
-
-    def rows(self, table):
-        return self.each(f"#{table} tbody tr", "[...e.cells].map(cell => cell.textContent)")
-
-    def shows(self, selector, text=""):
-        element = self.find(selector)
-        return self.until(lambda: element.is_displayed() and text in element.text)
-
-    def sign_in(self, token):
-        self.shows("#sign-in")
-        self.find("#token").send_keys(token + "\n")
-
-    def fetched(self):
-        return self.browser.execute_script("return performance.getEntriesByType('resource').map(e => e.name)")
-
-    def complaints(self):
-        """Script errors, failed loads, and whatever the content security policy blocked."""
-        return [entry["message"] for entry in self.browser.get_log("browser") if " 401 " not in entry["message"]]
-
-
-@pytest.fixture
-def page(chromium):
-    chromium.get_log("browser")
-    yield Page(chromium)
-    chromium.execute_script("sessionStorage.clear()")
-    chromium.get("about:blank")
 
 
 @pytest.fixture
@@ -79,6 +39,12 @@ def prefixed(team, tmp_path):
             yield f"http://127.0.0.1:{port}/tensorwire"
         finally:
             nginx.kill()
+
+
+def authorize(page, token):
+    page.find("button.authorize").click()
+    page.find(".auth-container input").send_keys(token + "\n")
+    page.find(".btn-done").click()
 
 
 def test_a_server_without_a_token_shows_its_places_at_once(page, server, session):
@@ -116,94 +82,53 @@ def test_a_user_sees_their_own_rows_and_an_admin_everyones(page, team):
             page.browser.get(team.server.url)
             page.sign_in(vision)
             page.shows("#sessions", mine.id)
-            assert [row[:2] for row in page.rows("sessions")] == [[mine.id, "vision"]]
-            assert [row[:2] + row[3:] for row in page.rows("published")] == [["filters", "vision", "1", "2 MiB"]]
+            assert page.column("sessions", "Session") == [mine.id] and page.column("workers", "User") == ["vision"]
+            assert page.column("published", "Name") == ["filters"]
             assert page.each("#places .used")[0] == "3 MiB"
             assert page.each("#places .yours")[0] == "yours: 2 MiB of 64 MiB"
             page.find("#sign-out").click()
             assert mine.id not in page.browser.page_source
             page.sign_in(ops)
             page.shows("#sessions", theirs.id)
-            assert [row[0] for row in page.rows("sessions")] == [mine.id, theirs.id]
-            assert [row[0] for row in page.rows("published")] == ["filters", "vocabulary"]
+            assert page.column("sessions", "Session") == [mine.id, theirs.id]
+            assert page.column("published", "Name") == ["filters", "vocabulary"]
     team.revoke_all()
     page.shows("#refusal", "revoked")
 
 
-def test_the_charts_follow_the_server(page, team):
-    def heights(chart):
-        return {
-            point.split(",")[1] for points in page.each(chart, "e.getAttribute('points')") for point in points.split()
-        }
-
-    token = team.add("vision")
-    page.browser.get(team.server.url)
-    page.sign_in(token)
-    page.until(lambda: heights("#ops-chart polyline"))
-    with team.connect(token):
-        x = tw.asarray(np.ones(5 << 17)) + 1
-        x.numpy()
-        for chart in "#places > :first-child .series-0", "#ops-chart .series-0", "#bytes-chart .series-1":
-            page.until(lambda chart=chart: len(heights(chart)) > 1)
-        page.until(lambda: page.each("#places .used") == ["5 MiB", "0 B"])
-        assert page.each("#ops-total") == ["1 in all"]
-        assert len(heights("#places > :last-child polyline")) == 1
-    page.shows("#sessions", "No sessions")
-    assert page.complaints() == []
-
-
-def test_names_stay_text(page, team):
-    token = team.add(MARKUP)
+def test_names_stay_text_and_readable(page, team, monkeypatch):
+    token, script = team.add(MARKUP), "обучение_模型_é.py"
     headers = {"Authorization": f"Bearer {token}"}
     httpx.post(f"{team.server.url}/v1/sessions", json={"label": MARKUP}, headers=headers).raise_for_status()
+    program_url = f"{team.server.url}/v1/programs/{quote(MARKUP.replace('/', ''))}"
+    httpx.put(program_url, content=saved_program(), headers=headers).raise_for_status()
+    monkeypatch.setattr(sys, "argv", [script])
     with team.connect(token):
         tw.publish(MARKUP, tw.ones(1))
-    page.browser.get(team.server.url)
-    page.sign_in(token)
-    page.shows("#viewer", MARKUP)
-    assert page.rows("sessions")[0][1:3] == page.rows("published")[0][:2] == [MARKUP, MARKUP]
-    assert page.each("main img, main b, nav img") == [] and page.browser.title == "Tensorwire"
+        page.open(team.server.url, token)
+        page.shows("#viewer", MARKUP)
+        labelled, named = page.column("sessions", "Client")
+        assert named.startswith(f"{script} (pid ")
+        assert [labelled] == page.column("published", "Name") == page.column("workers", "User") == [MARKUP]
+        assert page.column("programs", "Name") == [MARKUP.replace("/", "")]
+        page.find("#workers td button").click()
+        page.shows("#question", MARKUP)
+        page.shows("#losses", f"{MARKUP}, {script}")
+    assert page.each(":is(main, nav, dialog) :is(img, b)") == [] and page.browser.title == "Tensorwire"
     assert page.complaints() == []
 
 
-def test_the_tables_fit_half_a_screen(page, team):
-    token = team.add("vision")
-    wide = ["0" * 16, "vision", "train.py" * 8, "disconnected", "59 min", "100,000", "1,023 MiB", "10,000,000"]
-    cells = "e.querySelectorAll('#sessions tbody td')"
-    fill = f"{cells}.forEach((cell, n) => (cell.firstElementChild ?? cell).textContent = {wide}[n])"
-    size = page.browser.get_window_size()
-    page.browser.set_window_size(900, size["height"])
-    try:
-        with team.connect(token) as session:
-            page.browser.get(team.server.url)
-            page.sign_in(token)
-            page.shows("#sessions", session.id)
-            overflow = page.each(".rows", f"({fill}, e.scrollWidth - e.clientWidth)")
-        assert overflow == [0, 0]
-    finally:
-        page.browser.set_window_size(**size)
-
-
-def test_a_long_table_shows_its_largest_rows(page, team):
-    token = team.add("vision")
-    with team.connect(token):
-        for n in range(205):
-            tw.publish(f"step-{n}", tw.ones(n))
-    page.browser.get(team.server.url)
-    page.sign_in(token)
-    page.shows("#published caption", "The 200 largest of 205")
-    assert [row[0] for row in page.rows("published")] == [f"step-{n}" for n in range(204, 4, -1)]
-
-
-def test_it_says_when_the_server_is_gone_and_carries_on_when_it_is_back(page, server):
-    with Relay(server.port) as relay:
-        page.browser.get(relay.url)
-        page.shows("#link", "live")
-        relay.refuse()
-        relay.cut()
-        page.shows("#link", "no answer")
-        relay.resume()
-        page.shows("#link", "live")
+def test_the_first_execute_in_the_docs_works_and_a_refusal_points_to_authorize(page, team):
+    token, answer = team.add("vision"), ".live-responses-table .response"
+    page.browser.get(f"{team.server.url}/docs")
+    for control in ".opblock-summary-control", ".try-out__btn", ".execute":
+        page.find(f".opblock {control}").click()
+    page.shows(answer, "press Authorize")
+    authorize(page, token)
+    page.find(".opblock .execute").click()
+    page.until(lambda: page.each(f"{answer} .response-col_status") == ["200"])
+    assert json.loads(page.each(f"{answer} .highlight-code code")[0])["outputs"][0]["data"] == [11, 12, 13]
+    assert f"{team.server.url}/v1/ops/add" in page.fetched()
 
 
 def test_both_pages_work_behind_a_prefix_and_load_nothing_from_elsewhere(page, team, prefixed):
@@ -215,9 +140,7 @@ def test_both_pages_work_behind_a_prefix_and_load_nothing_from_elsewhere(page, t
         page.shows("#sessions", session.id)
     fetched = page.fetched()
     page.find("nav a").click()
-    page.find("button.authorize").click()
-    page.find(".auth-container input").send_keys(token + "\n")
-    page.find(".btn-done").click()
+    authorize(page, token)
     for control in ".opblock-summary-control", ".try-out__btn", ".execute":
         page.find(f"#operations-sessions-open_session {control}").click()
     page.shows(".live-responses-table .response", '"vision"')

@@ -9,7 +9,6 @@ const POLL_MS = 1000;
 const SLOWEST_POLL_MS = 5000;
 const SILENCE_MS = 2750; // a pause, and the second for which the server waits for a stuck worker, fit in it
 const WATCH_MS = 250;
-const HEADLINES = { serving: ["live", "live"], stopping: ["stopping", "shutting down"], failed: ["failed", "a device has failed"] };
 const LAST_WORDS = { stopping: ", which was shutting down", failed: ", whose device had failed" };
 
 let polling = new AbortController();
@@ -19,6 +18,16 @@ let heardAt = 0; // when any good answer last came
 let badStatus = null; // of the last request, or 0 if it got no answer
 
 const isOut = () => badStatus !== null || Date.now() - heardAt > SILENCE_MS;
+
+// Its kind and its text.
+function headline({ state, user, workers }) {
+  if (state === "failed") return ["failed", "a device has failed"];
+  if (state === "stopping") return ["stopping", "shutting down"];
+  const stuck = workers.filter((worker) => worker.state === "unresponsive");
+  if (stuck.length > 1) return ["unresponsive", `${stuck.length} workers are not answering`];
+  if (!stuck.length) return ["live", "live"];
+  return ["unresponsive", `${stuck[0].user === user ? "your worker" : `the worker of ${stuck[0].user}`} is not answering`];
+}
 
 function showHeadline(kind, text, secondsOld) {
   $("#link").hidden = false;
@@ -47,7 +56,7 @@ function show(next) {
     $("#sign-out").hidden = !token.get();
     setText($("#version"), state.version);
     setText($("#viewer"), state.user + (state.admin ? " (admin)" : ""));
-    showHeadline(...HEADLINES[state.state]);
+    showHeadline(...headline(state));
     showCards(state);
     showHolders(state);
   });
@@ -66,25 +75,31 @@ function askForToken(refusal) {
   $("#token").focus();
 }
 
+// The status is 0 if no whole answer came.
+async function get(path, stopped) {
+  try {
+    const response = await request("GET", path, stopped);
+    return { status: response.status, body: response.ok ? await response.json() : null };
+  } catch {
+    return { status: 0, body: null };
+  }
+}
+
 // A server with very many tensors takes long to count them. It is asked less often, and in between only if it is ready.
 async function poll(stopped) {
   [heardAt, badStatus] = [Date.now(), null];
   let due = 0;
   while (!stopped.aborted) {
-    try {
-      if (performance.now() < due && (await request("GET", "readyz", stopped)).ok && !isOut()) {
-        heardAt = Date.now();
-      } else {
-        const started = performance.now();
-        const response = await request("GET", "v1/status", stopped);
-        if (response.status === 401) return askForToken(token.get() ? "That token is wrong, or has been revoked." : "");
-        const next = response.ok && (await response.json());
-        due = next && !isOut() ? started + Math.min(5 * (performance.now() - started), SLOWEST_POLL_MS) : 0;
-        if (next) show(next);
-        else badStatus = response.status;
-      }
-    } catch {
-      if (!stopped.aborted) [badStatus, due] = [0, 0];
+    if (performance.now() < due && (await get("readyz", stopped)).body && !isOut()) {
+      heardAt = Date.now();
+    } else {
+      const started = performance.now();
+      const { status, body } = await get("v1/status", stopped);
+      if (stopped.aborted) return;
+      if (status === 401) return askForToken(token.get() ? "That token is wrong, or has been revoked." : "");
+      due = body && !isOut() ? started + Math.min(5 * (performance.now() - started), SLOWEST_POLL_MS) : 0;
+      if (body) show(body);
+      else badStatus = status;
     }
     showOutage();
     await new Promise((resume) => setTimeout(resume, POLL_MS));
