@@ -33,13 +33,13 @@ def test_running_work_names_and_programs_add_up_to_each_place(page, member, plac
     def shows_the_loop():
         seen.update({table: page.column(table, "Memory") for table in ("sessions", "published", "programs")})
         seen.update(used=page.each("#places .used"), state=page.column("sessions", "State")[0].split()[0])
-        return seen["sessions"] == page.column("sessions", "Memory") == [f"40 MiB\n40 MiB on {place}"]
+        return seen["sessions"] == [f"40 MiB\non {place}"]
 
     with interrupted(shows_the_loop):
         endless(tw.ones(())).item()
     assert seen["state"] == "busy"
     assert set(seen["published"][0].splitlines()) == {"4 MiB", f"1 MiB on {place}", f"3 MiB on {other}"}
-    assert f"2 MiB on {place}" in seen["programs"][0]
+    assert seen["programs"][0].startswith("2 MiB\n")
     assert seen["used"] == ["43 MiB", "3 MiB"]
     assert page.complaints() == []
 

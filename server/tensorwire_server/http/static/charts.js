@@ -11,7 +11,7 @@ function shape(tag, attributes, text = "") {
 
 // Each of `series` is a list of unbroken runs, and a run is a list of [seconds before now, value].
 export function drawChart(svg, series, unit) {
-  const [left, right, top, bottom] = [58, svg.clientWidth - 2, 8, svg.clientHeight - 20];
+  const [left, right, top, bottom] = [58, svg.clientWidth - 2, 16, svg.clientHeight - 20];
   const ceiling = unit.ceiling(Math.max(0, ...series.flat(2).map(([, value]) => value)));
   const x = (ago) => right - ((right - left) * ago) / WINDOW_SECONDS;
   const y = (value) => bottom - ((bottom - top) * value) / ceiling;

@@ -15,8 +15,9 @@ const client = (session) => session.label || MODES[session.mode];
 // The host is charged for programs and request bodies even when it is not among the places.
 function byPlace(sizes) {
   const entries = Object.entries(sizes).sort();
-  const isPlain = state.places.length === 1 && entries.every(([place]) => place === state.places[0].place);
-  return isPlain ? "" : entries.map(([place, n]) => `${BYTES.format(n)} on ${place}`).join("\n");
+  if (entries.length !== 1) return entries.map(([place, n]) => `${BYTES.format(n)} on ${place}`).join("\n");
+  const [[place]] = entries;
+  return state.places.every((served) => served.place === place) ? "" : `on ${place}`;
 }
 
 function listed(items, noun, name) {
@@ -39,7 +40,7 @@ function sessionLosses(id) {
 function workerLosses(pid) {
   const worker = state.workers.find((w) => w.pid === pid);
   if (!worker) return null;
-  if (worker.user === EVERYONE) return ["Every request that is running one of everyone's programs fails."];
+  if (worker.user === EVERYONE) return ["Every request that is running one of everyone's programs fails.", "They are loaded again when next used."];
   const [sessions, published, programs] = [state.sessions, state.published, state.programs].map((rows) =>
     rows.filter((row) => row.user === worker.user),
   );
