@@ -16,6 +16,7 @@ from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cpu.direct import direct
 from tensorwire_server.backends.cpu.loops import HostLoops
 from tensorwire_server.backends.cpu.pooling import max_pool_kernel
+from tensorwire_server.backends.cpu.products import product_kernel, suits_this_processor
 from tensorwire_server.backends.loops.kernels import able_to_follow, fused, generated
 from tensorwire_server.backends.loops.recipes import Case
 from tensorwire_server.backends.reference import lowering
@@ -75,6 +76,10 @@ class CpuBackend(Backend):
             loop = generated(self, self._loops, call, inputs, outputs)
         if loop is not None and _pays(loop):
             return loop
+        if self._has_loops and call.name in ("matmul", "linear"):
+            product = product_kernel(self._buffers, call, inputs, outputs)
+            if product is not None and suits_this_processor():
+                return product
         if library := self._aten.kernel(call, inputs, outputs):
             return library
         kernel = lowering.lower(self, call, inputs, outputs)

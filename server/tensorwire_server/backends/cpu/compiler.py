@@ -31,10 +31,15 @@ def _llvm() -> Any:
     return llvm
 
 
+def processor() -> str:
+    """LLVM's name for it."""
+    return str(_llvm().get_host_cpu_name())
+
+
 def _machine() -> Any:
     llvm = _llvm()
     features = llvm.get_host_cpu_features().flatten()
-    return llvm.Target.from_default_triple().create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True)
+    return llvm.Target.from_default_triple().create_target_machine(processor(), features, opt=2, jit=True)
 
 
 class Code:

@@ -12,8 +12,8 @@ import numpy as np
 
 from tensorwire_server.backends.base import Backend, Kernel
 from tensorwire_server.backends.reference import KERNELS, Context
+from tensorwire_server.backends.reference.footprints import FEW
 from tensorwire_server.backends.reference.indexing import key_of
-from tensorwire_server.backends.reference.linalg import FEW
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.elementwise import whole_step
 

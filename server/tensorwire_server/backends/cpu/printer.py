@@ -20,7 +20,7 @@ from tensorwire_shared.dtypes import DType
 
 CLAIMED, FINISHED, THREADS = range(3)
 SCRATCH = 8  # so that nothing else is on the counters' cache line
-_DATA_OFFSET = object.__basicsize__  # of an array's pointer to its elements, which NumPy's binary interface fixes
+DATA_OFFSET = object.__basicsize__  # of an array's pointer to its elements, which NumPy's binary interface fixes
 _AHEAD_BYTES = 1024
 _COSTLY = FUNCTIONS | {"rem", "position"}
 
@@ -87,7 +87,7 @@ class Printer:
         return self._word(self._geometry + len(g.Fields._fields) + g.STRIDES.index(name) * len(self._streams) + stream)
 
     def _data(self, word: int) -> str:
-        return self._f.let(f"load ptr, ptr {self._f.offset(self._word(word, 'ptr'), _DATA_OFFSET)}")
+        return self._f.let(f"load ptr, ptr {self._f.offset(self._word(word, 'ptr'), DATA_OFFSET)}")
 
     def _scratch(self, number: int) -> str:
         f, nbytes = self._f, self._f.integer("mul", self._field("scratch_elements"), 8)
