@@ -1,6 +1,5 @@
 """What the cluster holds, and what happens when its ops fail or its processes stop."""
 
-import contextlib
 import subprocess
 import time
 
@@ -96,8 +95,10 @@ def test_a_cancelled_copy_leaves_no_chunk_behind(cluster):
     eventually(lambda: cluster.ask("s.rpc.active + s.rpc._pending_count, len(s.tasks)") == (0, 0))
 
 
-def test_an_abandoned_fetch_harms_no_other(cluster):
-    with contextlib.closing(Link(cluster.address)) as link:
+def test_an_abandoned_fetch_harms_no_other(cluster, monkeypatch):
+    monkeypatch.setattr(Link, "_watch", lambda self: None)  # it would outlast the test
+    link = Link(cluster.address, is_required=True)
+    with link.client:
         future = link.finish(link.send(("abandoned", 0), DATA))
         fetches = []
         with cluster.workers_suspended():

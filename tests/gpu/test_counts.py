@@ -2,17 +2,13 @@
 
 import functools
 import re
-import subprocess
-import sys
 
 import httpx
-import null_cuda
 import numpy as np
 import pytest
-from null_child import needs_null_cuda, null_server, variables
+from null_child import needs_null_cuda, null_server
 
 import tensorwire as tw
-from servers import clean_environment
 from tensorwire import nn
 from tensorwire.tensor.dispatch import apply
 from tensorwire_shared.attributes import OPERAND
@@ -216,7 +212,7 @@ def test_an_integer_can_be_divided_by_a_number_that_it_could_not_hold(asked):
     assert len(asked(lambda: (x / 2**63, tw.atan2(2**63, x)))["launch"]) == 2
 
 
-def test_a_card_that_is_too_old_is_skipped_unless_it_is_named(tmp_path):
+def test_a_card_that_is_too_old_is_skipped_unless_it_is_named():
     reason = "cannot use gpu:0: its compute capability is 7.0, and CUDA 13.0 needs 7.5"
     with null_server(places="auto", devices="70,90") as (server, _):
         places = httpx.get(f"{server.url}/v1/info", trust_env=False).json()["places"]
@@ -224,7 +220,5 @@ def test_a_card_that_is_too_old_is_skipped_unless_it_is_named(tmp_path):
         assert reason in server.log()
         assert re.search(r"kernels on gpu:1: loops, reference \(no ATen: ", server.log())
 
-    command = [sys.executable, null_cuda.__file__, "serve", "--port", "0", "--places", "gpu:0,gpu:1"]
-    environment = clean_environment(**variables(tmp_path / "log", "70,90"))
-    run = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
-    assert run.returncode == 1 and reason in run.stderr
+    with pytest.raises(AssertionError, match=f"did not start: .*{reason}"):
+        null_server(places="gpu:0,gpu:1", devices="70,90").__enter__()

@@ -47,10 +47,7 @@ def machine(request, monkeypatch):
 
 @pytest.fixture
 def devices(machine):
-    backends = [gpu.GpuBackend(Place(name)) for name in ("gpu:1", "gpu:0")]
-    yield backends
-    for backend in backends:
-        backend.close()
+    return [gpu.GpuBackend(Place(name)) for name in ("gpu:1", "gpu:0")]
 
 
 @pytest.fixture

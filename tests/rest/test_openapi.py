@@ -62,8 +62,9 @@ def test_every_route_runs_its_examples_and_replies_as_described(document, http, 
         program.output("y", tw.static.data("x", (None, 3), "float32") * 2)
     program.save(tmp_path / "double.twp")
     saved = (tmp_path / "double.twp").read_bytes()
-    # These two carry batches, and test_protocol.py drives them.
-    described = {key: op for key, op in operations(document).items() if not key[1].endswith(("/stream", "/batches"))}
+    # Two carry batches, and test_protocol.py drives them. The third would end other tests' sessions.
+    others = "/stream", "/batches", "/worker"
+    described = {key: op for key, op in operations(document).items() if not key[1].endswith(others)}
 
     batches = http.post("/v1/sessions", json={"mode": "batches"}).json()["id"]
     for (method, path), operation in described.items():
