@@ -36,7 +36,7 @@ from tensorwire_shared.instructions import Encoded, Failure, Reply
 from tensorwire_shared.limits import MAX_HEADER_BYTES, MAX_UNACKNOWLEDGED, MIB
 from tensorwire_shared.specs import Spec
 
-_MAX_UNACKNOWLEDGED_BYTES = 32 * MIB
+_MAX_UNACKNOWLEDGED_BYTES = 128 * MIB
 _MAX_INSTRUCTIONS = 1 << 16
 _MAX_REMEMBERED_FAILURES = 4096
 _MAX_REMEMBERED_SITES = 1 << 14  # many times the kernels that a GPU's driver queues
@@ -52,11 +52,13 @@ class Upload(NamedTuple):
     id: int
     spec: Spec
     pieces: Callable[[], Iterable[memoryview]]  # called afresh after each reconnection
+    is_own: bool = False  # the pieces are a copy, which the channel holds until the server has it
 
 
 class _Batch:
-    __slots__ = ("frame", "sites", "waits", "uploads", "download", "results")
+    __slots__ = ("frame", "nbytes", "sites", "waits", "uploads", "download", "results")
     frame: bytes
+    nbytes: int  # that it holds
     sites: list[Site]
     waits: bool
     uploads: Sequence[Upload]
@@ -102,7 +104,7 @@ class Channel:
     def exchange(
         self, queries: Sequence[Encoded], uploads: Sequence[Upload] = (), download: Download | None = None
     ) -> Sequence[Any]:
-        """Send what is queued and the queries, and wait for their results."""
+        """Send what is queued and the queries, and wait for their results if there are any."""
         try:
             with self._lock:
                 if self.entered:
@@ -272,8 +274,11 @@ class Channel:
             return self._seal(count - half, queries, uploads, download)
         batch = _Batch()
         batch.frame, batch.waits, batch.uploads, batch.download = wire.frame(header), bool(queries), uploads, download
-        batch.sites = self.sites[:]
+        batch.sites, batch.results = self.sites[:], ()
         sites, nbytes = len(batch.sites), len(batch.frame)
+        if uploads:
+            nbytes += sum(upload.spec.nbytes for upload in uploads if upload.is_own)
+        batch.nbytes = nbytes
         self._batches[number] = batch
         self.sealed = number
         self._held_bytes += nbytes
@@ -294,9 +299,8 @@ class Channel:
                     self.check()
                 link = self._link or patiently(self._connect, self._patience_now)
                 while self._sent < self.sealed:
-                    if (
-                        self._sent - self._answered >= MAX_UNACKNOWLEDGED - 1
-                        or self._held_bytes > _MAX_UNACKNOWLEDGED_BYTES
+                    while self._sent - self._answered >= MAX_UNACKNOWLEDGED - 1 or (
+                        self._held_bytes > _MAX_UNACKNOWLEDGED_BYTES and self._sent > self._answered
                     ):
                         self._read_replies(link, (self._answered + self._sent + 1) // 2)
                     batch = self._batches[self._sent + 1]
@@ -350,7 +354,7 @@ class Channel:
     def _settle(self, number: int, failed: Any, results: Sequence[Any]) -> None:
         batch = self._batches[number]
         failures = [self._locate(*failed)] if failed else ()
-        nbytes = len(batch.frame)
+        nbytes = batch.nbytes
         batch.results = results
         self._answered_sites += batch.sites
         self.failures += failures
@@ -406,10 +410,11 @@ class Channel:
         self._drop()
         for batch in list(self._batches.values()):
             batch.download = None
-            if batch.uploads:
+            if not all(upload.is_own for upload in batch.uploads):
                 number, acknowledged, instructions, _ = wire.unpack(batch.frame[wire.PREFIX.size :])
                 frame = wire.frame(wire.pack((number, acknowledged, instructions, ())))
-                change = len(frame) - len(batch.frame)
+                change = len(frame) - batch.nbytes
                 batch.frame, batch.uploads = frame, ()
+                batch.nbytes += change
                 self._held_bytes += change
         self._torn = False

@@ -13,12 +13,19 @@ from typing import TypeAlias
 Site: TypeAlias = tuple[int, CodeType, int]  # the id of the op's result, and where it was issued
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_passed_over: tuple[str, ...] = (_PACKAGE,)
+
+
+def pass_over(folder: str) -> None:
+    """Name no line in a library that stands between the user and Tensorwire."""
+    global _passed_over
+    _passed_over += (folder + os.sep,)
 
 
 def site_of(id: int, skip: int = 1) -> Site:
     """`skip` is how many frames are known to be Tensorwire's own."""
     frame = sys._getframe(skip)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(_passed_over) and frame.f_back is not None:
         frame = frame.f_back
     return id, frame.f_code, frame.f_lasti
 

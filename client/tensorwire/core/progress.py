@@ -95,6 +95,7 @@ class Bar:
         return display
 
     def close(self) -> None:
+        self._watched = False  # an upload that nobody waited for may yet be sent again
         if self._cell is not None:
             self._cell.update({"text/plain": "", "text/html": ""}, raw=True)
         elif self._display is not None:

@@ -88,6 +88,14 @@ class Stats(NamedTuple):
     round_trips: int  # waits for a result or a sync
 
 
+class Memory(NamedTuple):
+    """A session's bytes on one place."""
+
+    held: int
+    peak: int
+    free: int  # of what its user may hold
+
+
 def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
     """These queues stand in for events, whose lock a finalizer or Ctrl-C could find held, or leave so."""
     try:
@@ -134,6 +142,7 @@ class Session(Sink):
         self.random_state = (secrets.randbits(63), 0)
         self.profile: Observer | None = None
         self.round_trips = 0
+        self._peaks: dict[str, int] = {}
         self._queued_bytes = 0
         self._ended = False
         self._wake: SimpleQueue[None] = SimpleQueue()
@@ -287,8 +296,24 @@ class Session(Sink):
 
     def stats(self) -> Stats:
         """What the session holds once everything issued so far has run. It does not count as a round trip."""
-        (held,) = self.ask([instructions.Stats(next(self.ids))], counts=False, raises=False)
+        held = self._ask_stats()
         return Stats(held["tensors"], held["bytes"], self.round_trips)
+
+    def memory(self, place: Place, reset_peak: bool = False) -> Memory:
+        """As `stats`, for one place. The peak includes kernels' workspaces."""
+        places = self._ask_stats().get("places")
+        if places is None:
+            raise UnsupportedError("this server is too old to report its memory by place")
+        held, _, free = places[place]
+        if reset_peak:
+            self._peaks[place] = held
+        return Memory(held, self._peaks[place], free)
+
+    def _ask_stats(self) -> Any:
+        (held,) = self.ask([instructions.Stats(next(self.ids))], counts=False, raises=False)
+        for place, (_, peak, _) in held.get("places", {}).items():
+            self._peaks[place] = max(peak, self._peaks.get(place, 0))
+        return held
 
     def close(self) -> None:
         """Wait for queued work, free the session's tensors, and raise for an op that failed unseen."""

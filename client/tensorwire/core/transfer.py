@@ -31,6 +31,20 @@ def upload(session: Session, array: Any, spec: Spec) -> Remote:
     return value
 
 
+def upload_ahead(session: Session, array: Any, spec: Spec) -> Remote:
+    """As `upload`, but an array of up to 64 MiB is copied too, and sent without waiting for the server's reply."""
+    if not MIB <= spec.nbytes <= min(64 * MIB, session.limits[session.place(spec.place)]) or session.waits_each_op:
+        return upload(session, array, spec)
+    value, copy = session.new_value(spec), array.astype(spec.dtype, order="C")
+    session.sites.append(site_of(value.id))
+    with progress.bar("upload", spec.nbytes) as bar:
+        pieces = functools.partial(wire.pieces_of, copy, spec.dtype)
+        session.channel.exchange((), [Upload(value.id, spec, lambda: bar.counting(pieces()), is_own=True)])
+    if session.profile:
+        session.profile.bytes_up += spec.nbytes
+    return value
+
+
 def upload_pieces(session: Session, spec: Spec, pieces: Callable[[], Iterable[memoryview]]) -> Remote:
     limit = session.limits[session.place(spec.place)]
     if spec.nbytes > limit:  # the server would have to read it all to refuse it

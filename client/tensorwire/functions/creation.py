@@ -18,7 +18,7 @@ from tensorwire.tensor import dlpack
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.foreign import is_torch
+from tensorwire.tensor.foreign import is_torch, remote_value
 from tensorwire.tensor.ops import create, destination, local, moved, strong
 from tensorwire.tensor.rules import gradient, no_gradient
 from tensorwire.tensor.scope import grad_enabled
@@ -49,7 +49,7 @@ def asarray(
     Host data is copied, so changing it afterwards changes nothing on the server. `layout` only tags the axes.
     """
     if not isinstance(obj, Tensor):
-        if copy is False:
+        if copy is False and remote_value(obj) is None:
             raise InvalidArgumentError("asarray: data from the client is always copied to the server")
         return to_tensor(obj, dtype=dtype, device=device, layout=layout)
     x = source = strong(obj)

@@ -23,6 +23,8 @@ def to_tensor(
     if isinstance(obj, Tensor):
         return obj
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if (value := foreign.remote_value(obj)) is not None:
+        return _placed(_cast(Tensor(value), dtype), device, layout)
     if (inner := _tensor_inside(obj)) is not None:
         return _stacked([to_tensor(item, dtype=dtype, near=inner) for item in obj], dtype, device, layout)
     if isinstance(obj, Scalar) or (layout is None and isinstance(obj, int | float | complex | np.number | np.bool_)):
@@ -41,9 +43,14 @@ def to_tensor(
 
 
 def _stacked(items: list[Tensor], dtype: dtypes.DType | None, device: object, layout: Any) -> Tensor:
-    if dtype is not None:
-        items = [x if x.dtype == dtype else issue("astype", [x], {"dtype": dtype})[0] for x in items]
-    (x,) = issue("stack", items, {"axis": 0})
+    return _placed(issue("stack", [_cast(x, dtype) for x in items], {"axis": 0})[0], device, layout)
+
+
+def _cast(x: Tensor, dtype: dtypes.DType | None) -> Tensor:
+    return x if dtype is None or x.dtype == dtype else issue("astype", [x], {"dtype": dtype})[0]
+
+
+def _placed(x: Tensor, device: object, layout: Any) -> Tensor:
     if device is not None:
         x = moved(x, destination(device, x)[1])
     if layout is not None and Layout(layout) is not x.layout:

@@ -1,11 +1,13 @@
 """Other libraries' data as NumPy arrays. Neither PyTorch nor pandas is imported: whoever has such data has done so."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from tensorwire.core.sink import Value
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 
@@ -13,6 +15,7 @@ FLOAT8: dict[str, dtypes.DType] = {
     name: np.dtype(getattr(ml_dtypes, name)) for name in dir(ml_dtypes) if name.startswith("float8_")
 }
 _FLOAT8_DTYPES = frozenset(FLOAT8.values())
+REMOTE_DEVICES: dict[str, Callable[[Any], Value]] = {}  # by PyTorch's name, each with what gives a tensor's value
 
 
 def tensor_dtype(dtype: np.dtype[Any]) -> dtypes.DType:
@@ -44,6 +47,12 @@ def castable(array: Any, dtype: dtypes.DType) -> Any:
 def is_torch(obj: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(obj, torch.Tensor)
+
+
+def remote_value(obj: Any) -> Value | None:
+    """That of a PyTorch tensor which is on the server already."""
+    read = REMOTE_DEVICES.get(obj.device.type) if REMOTE_DEVICES and is_torch(obj) else None
+    return read(obj) if read else None
 
 
 def is_pandas(obj: Any) -> bool:

@@ -80,11 +80,12 @@ class Account:
 class Tab:
     """What one session has charged to an account, and is still allocated."""
 
-    __slots__ = ("account", "pool", "place", "held")
+    __slots__ = ("account", "pool", "place", "held", "peak")
 
     def __init__(self, account: Account) -> None:
         self.account, self.pool, self.place = account, account.pool, account.pool.place
         self.held = 0
+        self.peak = 0  # since it was last reported; the fast path for small ops does not move it
 
     def charge(self, nbytes: int) -> None:
         self.held += nbytes

@@ -96,10 +96,14 @@ def _sync(table: Table, query: Sync) -> None:
     table.executor.synchronize()
 
 
-def _stats(table: Table, query: Stats) -> dict[str, int]:
+def _stats(table: Table, query: Stats) -> dict[str, Any]:
     table.executor.give_up_turn()
     tensors = [cell for cell in table.cells.values() if cell.spec is not NOT_A_TENSOR]
-    return {"tensors": len(tensors), "bytes": sum(bytes_by_place(tensors).values())}
+    held, places = bytes_by_place(tensors), {}
+    for place, tab in table.executor.tabs.items():
+        places[str(place)] = held.get(place, 0), max(tab.peak, held.get(place, 0)), max(0, tab.account.room)
+        tab.peak = 0
+    return {"tensors": len(tensors), "bytes": sum(held.values()), "places": places}
 
 
 def _profile(table: Table, query: Profile) -> Any:

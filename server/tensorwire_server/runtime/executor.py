@@ -141,6 +141,7 @@ class Executor:
     def reserve(self, tab: Tab, nbytes: int, purpose: object) -> None:
         account, pool = tab.account, tab.pool
         if tab.reserve(nbytes):
+            tab.peak = max(tab.peak, tab.held)
             self.process.fit_idle(account)
             return
         if account.is_quota and nbytes > account.free:

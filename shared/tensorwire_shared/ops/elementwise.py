@@ -76,6 +76,28 @@ def _real_function(x: Spec, **attrs: Any) -> Result:
     return x.shape, dtypes.inexact(x.dtype)
 
 
+SPECIAL_FUNCTIONS = {  # with the number of their arguments
+    **dict.fromkeys(("erfc", "erfcx", "erfinv", "gammaln", "digamma", "ndtri", "log_ndtr"), 1),
+    **dict.fromkeys(("i0", "i0e", "i1", "i1e", "j0", "j1", "k0", "k0e", "k1", "k1e", "y0", "y1"), 1),
+    **dict.fromkeys(("gammainc", "gammaincc", "zeta"), 2),
+}
+
+
+@op(
+    "special",
+    "The function of that name in scipy.special.",
+    {"function": Param(AttrKind.STRING, choices=tuple(SPECIAL_FUNCTIONS))},
+    keeps_layout=True,
+)
+def _special(x: Spec, y: Spec | None = None, *, function: str) -> Result:
+    operands = [x] if y is None else [x, y]
+    if len(operands) != SPECIAL_FUNCTIONS[function]:
+        raise InvalidArgumentError(f"{function} takes {SPECIAL_FUNCTIONS[function]} inputs, not {len(operands)}")
+    for spec in operands:
+        check_kind(spec, "f")
+    return broadcast(*(spec.shape for spec in operands)), promoted(*operands)
+
+
 @op("relu", "max(x, 0).", **_FLAGS)
 def _relu(x: Spec) -> Result:
     check_kind(x, "biuf")

@@ -87,6 +87,12 @@ def _qr(x: Spec, *, mode: str) -> list[Result]:
     return [((*batch, rows, inner), dtype), ((*batch, inner, columns), dtype)]
 
 
+@op("lu_factor", "L and U of each matrix in one, and for each row in turn the one that it was swapped with.")
+def _lu_factor(x: Spec) -> list[Result]:
+    batch, _, _, rank = _sizes(x)
+    return [(x.shape, dtypes.inexact(x.dtype)), ((*batch, rank), dtypes.int32)]
+
+
 @op("svdvals", "The singular values of each matrix, descending.")
 def _svdvals(x: Spec) -> Result:
     batch, _, _, rank = _sizes(x)

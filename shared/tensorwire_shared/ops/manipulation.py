@@ -50,6 +50,14 @@ def _set_layout(x: Spec, *, layout: str) -> Spec:
     return spec_of(x.shape, x.dtype, x.place, Layout(layout))
 
 
+@op("bitcast", "A vector's bytes as elements of another dtype.", {"dtype": Param(AttrKind.DTYPE)}, moves_data=True)
+def _bitcast(x: Spec, *, dtype: dtypes.DType) -> Result:
+    check_rank(x, 1, 1)
+    if x.nbytes % dtype.itemsize:
+        raise InvalidArgumentError(f"{x.nbytes} bytes are no whole number of elements of {dtype}")
+    return (x.nbytes // dtype.itemsize if x.known else None,), dtype
+
+
 @op("reshape", "The same elements in another shape. One size may be -1.", {"shape": SHAPE}, moves_data=True)
 def _reshape(x: Spec, *, shape: Shape) -> Result:
     size, rest = product(x.shape), math.prod(n for n in shape if n != -1)

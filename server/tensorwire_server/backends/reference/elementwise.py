@@ -135,6 +135,11 @@ def _erf(k: Context, x: Any) -> Array:
     return k.backend.special.erf(k.cast(x))
 
 
+@kernel("special", extra=cast_bytes)
+def _special(k: Context, *operands: Array, function: str) -> Array:
+    return k.cast(getattr(k.backend.special, function)(*map(k.cast, operands)))
+
+
 @kernel("relu")
 def _relu(k: Context, x: Any) -> Array:
     return k.xp.maximum(x, k.dtype.type(0))

@@ -135,6 +135,27 @@ def _slogdet_by_lu(x: Array) -> tuple[Array, Array]:
     return sign, log
 
 
+@kernel("lu_factor", workspace=3, extra=cast_bytes)
+def _lu_factor(k: Context, x: Array) -> tuple[Array, Array]:
+    """All the matrices at once, a column at a time. A zero pivot leaves its column as it is, as in LAPACK."""
+    xp, (*batch, rows, columns), rank = k.xp, x.shape, min(x.shape[-2:])
+    factors = k.cast(x).reshape(math.prod(batch), rows, columns).copy()
+    pivots, each = xp.empty((len(factors), rank), dtypes.int32), xp.arange(len(factors))
+    if xp is np and rank > 32:
+        (getrf,) = CEILING.load("scipy.linalg").get_lapack_funcs(["getrf"], [factors])
+        for n, matrix in enumerate(factors):
+            factors[n], pivots[n], _ = getrf(matrix)
+        rank = 0
+    for n in range(rank if len(factors) else 0):
+        below = factors[:, n:, n]
+        pivots[:, n] = chosen = n + (xp.abs(xp.real(below)) + xp.abs(xp.imag(below))).argmax(axis=1)
+        factors[each, chosen], factors[:, n] = factors[:, n].copy(), factors[each, chosen]
+        pivot = factors[:, n, n, None]
+        factors[:, n + 1 :, n] /= xp.where(pivot == 0, k.dtype.type(1), pivot)
+        factors[:, n + 1 :, n + 1 :] -= factors[:, n + 1 :, n, None] * factors[:, n, None, n + 1 :]
+    return factors.reshape(x.shape), pivots.reshape(*batch, pivots.shape[1])
+
+
 @kernel("svdvals", workspace=3, extra=cast_bytes, on_host=footprints.decomposition)
 def _svdvals(k: Context, x: Array) -> Array:
     if _is_long_and_thin(k, x):  # R has the same singular values, and is small

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.table import Context, always, cast_bytes, kernel
 from tensorwire_shared import dtypes
@@ -105,3 +107,10 @@ def _triangle(context: Context, x: Array, *, k: int) -> Array:
 @kernel("diagonal", view=always)
 def _diagonal(k: Context, x: Array, *, offset: int) -> Array:
     return x.diagonal(max(-x.shape[-2], min(offset, x.shape[-1])), x.ndim - 2, x.ndim - 1)
+
+
+@kernel("bitcast", workspace=1)
+def _bitcast(k: Context, x: Array, *, dtype: Any) -> Array:
+    """A bool is 0 or 1, whatever its byte was."""
+    data = x.copy().view(np.uint8)
+    return data != 0 if k.out.kind == "b" else data.view(dtype)

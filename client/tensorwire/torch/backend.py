@@ -1,0 +1,81 @@
+"""All that rests on PyTorch's experimental interface for a device written in Python: registering it, and making tensors.
+
+A tensor here is a plain `torch.Tensor` whose storage has a size and an address, but no memory.
+"""
+
+import ctypes
+import functools
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import backend_registration
+
+NAME = "tensorwire"
+KEY = "PrivateUse1"
+_EXTERNAL_DEVICE = 12  # DLPack's number for it
+_create = torch._C._acc.create_empty_tensor
+_storage_at = torch._C._construct_storage_from_data_pointer
+_set = torch.ops.aten.set_.source_Storage_storage_offset
+_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_ON_META = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
+
+
+def register(module: ModuleType) -> None:
+    backend_registration._setup_privateuseone_for_python_backend(NAME, module)
+    # Its threads would hide the user's line from an error, and know of one device only.
+    torch.autograd.set_multithreading_enabled(False)
+
+
+@functools.cache
+def device_at(index: int) -> torch.device:
+    return torch.device(NAME, index)
+
+
+def resize_storage(storage: Any, nbytes: int, index: int) -> None:
+    """Libraries find tied tensors by their addresses, so each storage has its own. None of those can be mapped."""
+    storage._swap_data_ptr_(_storage_at(id(storage) << 16 if nbytes else 0, device_at(index), nbytes))
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int, index: int, value: object) -> torch.Tensor:
+    """A contiguous one, with `value` on its storage."""
+    if index:
+        storage = _storage_at(0, device_at(index), 0)
+        resize_storage(storage, nbytes, index)
+        tensor = point(_template(index, dtype).data, storage, 0, shape, ())
+    else:
+        tensor = _create(shape, dtype)
+        storage = tensor.untyped_storage()
+        if nbytes:
+            storage._swap_data_ptr_(_storage_at(id(storage) << 16, device_at(0), nbytes))
+    storage.value = value  # type: ignore[attr-defined]
+    return tensor
+
+
+@functools.cache
+def _template(index: int, dtype: torch.dtype) -> torch.Tensor:
+    """Only through DLPack can Python make a tensor on a device after the first."""
+    capsule = np.zeros(16, np.uint8).__dlpack__()
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )(capsule, b"dltensor")
+    (ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p))[:] = _EXTERNAL_DEVICE, index
+    with torch.inference_mode(False):
+        return torch.utils.dlpack.from_dlpack(capsule).view(dtype)
+
+
+def point(tensor: torch.Tensor, storage: Any, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+    """Make the tensor those elements of a storage, which must hold them. No strides stand for C order."""
+    _set.redispatch(_ON_CPU, tensor, storage, offset, shape, strides)
+    return tensor
+
+
+def metadata_kernel(op: Any) -> Any:
+    """PyTorch's own kernel for a view, which touches no element."""
+    return functools.partial(op._handle.redispatch_boxed, _ON_CPU)
+
+
+def composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the op as PyTorch composes it of others, although the device has a kernel for it."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -1,0 +1,102 @@
+"""Attention as one op each way. A device written in Python has no say in PyTorch's own choice of a fused kernel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorwire.core.sink import Value
+from tensorwire.torch import backend
+from tensorwire.torch.emitting import emit_all
+from tensorwire.torch.keys import KEYS
+from tensorwire.torch.ops.linalg import check_dtypes
+from tensorwire.torch.promotion import working
+from tensorwire.torch.storage import cast, read, wrap
+from tensorwire.torch.table import ATEN, OWN
+
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, int[] seed"
+_OPTIONS = "float dropout_p, bool is_causal, float scale, bool enable_gqa"
+_NAMES = "dropout_p", "is_causal", "scale", "enable_gqa"
+OWN.define(f"attention({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)")
+OWN.define(f"attention_backward(bool[] wanted, Tensor g, Tensor out, Tensor lse, {_INPUTS}, {_OPTIONS}) -> Tensor[]")
+
+
+def _issue(name: str, tensors: Any, seed: list[int], options: Any, **attrs: Any) -> list[Value]:
+    return emit_all(name, *[read(x) for x in tensors if x is not None], *seed, **dict(zip(_NAMES, options)), **attrs)
+
+
+def _attention(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(map(wrap, _issue("attention", args[:4], args[4], args[5:], return_logsumexp=True)))
+
+
+def _attention_backward(wanted: list[bool], *args: Any) -> list[Tensor]:
+    found = _issue("attention_backward", args[:7], args[7], args[8:], gradients=tuple(wanted))
+    return [wrap(cast(g, x.dtype)) for g, x in zip(found, _chosen(args[3:7], wanted))]
+
+
+def _chosen(tensors: Any, wanted: Any) -> list[Tensor]:
+    return [x for x, is_wanted in zip(tensors, wanted) if is_wanted]
+
+
+def _shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    others = [(*x.shape[:-3], 1) if rest[-1] else x.shape[:-2] for x in (key, value)]
+    rows = *torch.broadcast_shapes(query.shape[:-2], *others), query.shape[-2]  # type: ignore[no-untyped-call]
+    return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=working(query.dtype))
+
+
+def _in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, is_causal: bool, **options: Any) -> Any:
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
+    return torch._scaled_dot_product_attention_math(query, key, value, mask, p, is_causal, **options)[0]
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*output, *inputs[:4])
+    ctx.options = inputs[4:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, g: Tensor, unused: None) -> Any:
+    (out, logsumexp, *inputs), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
+    _, dropout_p, is_causal, scale, enable_gqa = ctx.options
+    if not torch.is_grad_enabled():
+        found = torch.ops.tensorwire.attention_backward(wanted, g, out, logsumexp, *inputs, *ctx.options)
+    elif dropout_p:
+        raise NotImplementedError("attention with dropout has no second derivative on the tensorwire device")
+    else:
+        again = _in_parts(*inputs, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[call-arg]
+        found = torch.autograd.grad(again, _chosen(inputs, wanted), g, create_graph=True)
+    each = iter(found)
+    return *[next(each) if is_wanted else None for is_wanted in wanted], *[None] * len(ctx.options)
+
+
+OWN.impl("attention", _attention, backend.KEY)
+OWN.impl("attention", _shapes, "Meta")
+OWN.impl("attention_backward", _attention_backward, backend.KEY)
+OWN.impl("attention_backward", lambda wanted, *args: [x.new_empty(x.shape) for x in _chosen(args[3:7], wanted)], "Meta")
+torch.library.register_autograd("tensorwire::attention", _gradients, setup_context=_keep, lib=OWN)
+
+
+def _scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """A compiled graph would keep the seed that it was traced with, so there dropout is an op of its own."""
+    check_dtypes(query, key, value)
+    if 0 in (query.numel(), key.numel(), value.numel()) or (dropout_p and torch.compiler.is_compiling()):
+        return _in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    seed, scale = KEYS.take(1) if dropout_p else (), 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    return torch.ops.tensorwire.attention(query, key, value, attn_mask, seed, dropout_p, is_causal, scale, enable_gqa)[0]
+
+
+for _key in backend.KEY, f"Autograd{backend.KEY}":
+    ATEN.impl("scaled_dot_product_attention", _scaled_dot_product_attention, _key)

@@ -1,0 +1,147 @@
+"""Views, storage, and copies within the server and to and from the client."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorwire.core import transfer
+from tensorwire.core.sink import Value
+from tensorwire.tensor import foreign
+from tensorwire.torch import backend
+from tensorwire.torch.emitting import Graph, emit, torch_errors
+from tensorwire.torch.ops.creation import blank
+from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, ours, read, write
+from tensorwire.torch.strides import contiguous_strides
+from tensorwire.torch.table import overload, register, translates
+from tensorwire_shared import dtypes
+from tensorwire_shared.specs import spec_of
+
+for _name in "as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex":
+    register(_name, backend.metadata_kernel(overload(_name)))
+
+
+def download(value: Value) -> Tensor:
+    with torch_errors():
+        (array,) = transfer.download([value])
+    if value.spec.dtype == dtypes.bfloat16:
+        return torch.from_numpy(array.view(dtypes.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def upload(x: Tensor, near: Value) -> Value:
+    session: Any = near.owner.session if isinstance(near.owner, Graph) else near.owner
+    spec = spec_of(tuple(x.shape), ours(x.dtype), near.spec.place)
+    with torch_errors():
+        return transfer.upload_ahead(session, foreign.castable(foreign.from_torch(x), spec.dtype), spec)
+
+
+@translates("_local_scalar_dense")
+def _item(x: Tensor) -> Any:
+    return download(read(x)).item()
+
+
+@translates("_copy_from")
+def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    if target.device.type != backend.NAME:
+        return target.copy_(download(read(source)))
+    if source.shape != target.shape:
+        source.expand_as(target)  # for its error
+    if source.device.type != backend.NAME:
+        value = upload(source.to(target.dtype), held(target))
+    elif (value := read(source)).owner is not held(target).owner and not isinstance(held(target).owner, Graph):
+        value = upload(download(value), held(target))
+    elif value is not held(source) and source.dtype is target.dtype and target.nbytes == held(target).spec.nbytes:
+        value = emit("assign", value)  # or the copy would keep all of the source's storage
+    write(target, value)
+    return target
+
+
+@translates("_copy_from_and_resize")
+def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
+    return _copy(source, target.resize_(source.shape))
+
+
+@translates("_to_copy", hot=True)
+def _to_copy(
+    x: Tensor, *, dtype: Any = None, device: Any = None, layout: Any = None, memory_format: Any = None, **ignored: Any
+) -> Tensor | Value:
+    """PyTorch's own would ask for pinned memory."""
+    dtype, device, memory_format = dtype or x.dtype, device or x.device, memory_format or torch.preserve_format
+    if x.is_contiguous() and memory_format is torch.preserve_format and layout in (None, torch.strided):
+        if device == x.device and dtype is not x.dtype:
+            return cast(read(x), dtype)
+        if device.type == "cpu":
+            return download(read(x)).to(dtype)
+    target = torch.empty_like(x, dtype=dtype, device=device, layout=layout or x.layout, memory_format=memory_format)
+    return _copy(x, target)
+
+
+def _extent(offset: int, shape: Any, strides: Any) -> int:
+    """The elements that a storage needs."""
+    return 0 if 0 in shape else int(offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
+
+
+def _grow(storage: Any, dtype: torch.dtype, count: int) -> None:
+    old, nbytes = storage.value, count * dtype.itemsize
+    if nbytes <= old.spec.nbytes:
+        return
+    if type(old) is Blank or not old.spec.size:
+        storage.value = Blank(spec_of((count,), ours(dtype), old.spec.place), old.owner)
+    else:
+        elements = as_elements(old, dtype if THEIRS[old.spec.dtype] is dtype else torch.uint8)
+        more = (nbytes - old.spec.nbytes) // elements.spec.dtype.itemsize
+        storage.value = emit("pad", elements, before=(0,), after=(more,))
+    backend.resize_storage(storage, nbytes, storage.device.index)
+
+
+@translates("set_.source_Storage_storage_offset")
+def _set(x: Tensor, source: Any, offset: int, shape: list[int], strides: Any = ()) -> Tensor:
+    storage, strides = getattr(source, "_untyped_storage", source), strides or contiguous_strides(tuple(shape))
+    if storage.device != x.device:
+        raise RuntimeError(f"Attempted to set the storage of a tensor on {x.device} to a storage on {storage.device}")
+    _grow(storage, x.dtype, _extent(offset, shape, strides))
+    backend.point(x, storage, offset, shape, strides)
+    value = storage.value
+    if value.spec.dtype == dtypes.uint8 and x.itemsize > 1 and x.is_contiguous() and x.nbytes == value.spec.nbytes:
+        storage.value = read(x)  # `torch.load` gives bytes, which each use would have to convert
+    return x
+
+
+@translates("set_.source_Storage")
+def _set_whole(x: Tensor, source: Any) -> Tensor:
+    return _set(x, source, 0, [getattr(source, "_untyped_storage", source).nbytes() // x.itemsize])
+
+
+@translates("set_.source_Tensor")
+def _set_like(x: Tensor, source: Tensor) -> Tensor:
+    return _set(x, source.untyped_storage(), int(source.storage_offset()), list(source.shape), source.stride())
+
+
+@translates("set_")
+def _unset(x: Tensor) -> Tensor:
+    return _set_like(x, blank([0], x.dtype, x.device))
+
+
+@translates("is_set_to")
+def _is_set_to(x: Tensor, other: Tensor) -> bool:
+    first, second = ((id(t.untyped_storage()), t.storage_offset(), t.shape, t.stride()) for t in (x, other))
+    return first == second
+
+
+@translates("resize_")
+def _resize(x: Tensor, shape: list[int], *, memory_format: Any = None) -> Tensor:
+    if list(x.shape) == shape and memory_format is None:
+        return x
+    strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
+    storage: Any = x.untyped_storage()
+    if not storage.value.spec.size and not x.storage_offset():
+        storage.value = Blank(spec_of(tuple(shape), ours(x.dtype), storage.value.spec.place), storage.value.owner)
+        backend.resize_storage(storage, math.prod(shape) * x.itemsize, x.device.index)
+    return _set(x, storage, int(x.storage_offset()), shape, strides)
+
+
+@translates("record_stream")
+def _record_stream(x: Tensor, stream: Any) -> None:
+    """There is one queue."""

@@ -1,0 +1,206 @@
+"""A tensor's elements. Its storage holds one value, in the order of memory, and a write rebinds the storage."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorwire.core.recording import Recording
+from tensorwire.core.sink import Operand, Sink, Value
+from tensorwire.torch import backend
+from tensorwire.torch.emitting import broadcast, emit, make, reshape, sink_for, torch_errors
+from tensorwire.torch.strides import Route, Shape, route
+from tensorwire_shared import dtypes
+from tensorwire_shared.attributes import OPERAND
+from tensorwire_shared.blocks import Block
+from tensorwire_shared.scalar import Scalar
+from tensorwire_shared.specs import Spec
+
+THEIRS: dict[dtypes.DType, torch.dtype] = {dtype: getattr(torch, name) for dtype, name in dtypes.NAME.items()}
+_OURS = {theirs: dtype for dtype, theirs in THEIRS.items()}
+_REAL = {dtype: theirs for dtype, theirs in THEIRS.items() if not theirs.is_complex}  # these have no lazy conjugate
+
+
+class Blank(Value):
+    """What `empty` holds. The server hears of it only if it is read, or written in part."""
+
+    __slots__ = ()
+
+    def __init__(self, spec: Spec, owner: Sink) -> None:
+        self.spec, self.owner = spec, owner
+
+
+def ours(dtype: torch.dtype) -> dtypes.DType:
+    if dtype not in _OURS:
+        raise NotImplementedError(f"the tensorwire device has no {dtype}")
+    return _OURS[dtype]
+
+
+def cast(x: Value, dtype: torch.dtype) -> Value:
+    return x if THEIRS[x.spec.dtype] is dtype else emit("astype", x, dtype=ours(dtype))
+
+
+def wrap(value: Value) -> Tensor:
+    spec = value.spec
+    index = value.owner.places.index(spec.place)  # type: ignore[attr-defined]
+    return backend.new_tensor(spec.shape, THEIRS[spec.dtype], spec.nbytes, index, value)
+
+
+def held(x: Tensor) -> Value:
+    """What its storage holds, which tells its session and place."""
+    try:
+        return x.untyped_storage().value  # type: ignore[attr-defined, no-any-return]
+    except AttributeError:
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found at least two devices, tensorwire and {x.device}!"
+        ) from None
+
+
+def read(x: Tensor) -> Value:
+    value: Any = getattr(x.untyped_storage(), "value", None)
+    if value is not None and type(value) is not Blank:
+        spec = value.spec
+        if x.shape == spec.shape and x.dtype is _REAL.get(spec.dtype) and x.is_contiguous() and not x.is_neg():
+            return value  # type: ignore[no-any-return]
+    return _read_view(x)
+
+
+def _read_view(x: Tensor) -> Value:
+    if not x.numel():
+        return make("zeros", held(x), shape=tuple(x.shape), dtype=ours(x.dtype))
+    value = _base(x)
+    way = route(value.spec.shape, x.storage_offset(), tuple(x.shape), x.stride())
+    if way is None:
+        value = emit("take", reshape(value, [value.spec.size]), _positions(x))
+    for name, attrs in way.steps if way else ():
+        value = emit(name, value, **attrs)
+    return _signed(x, value)
+
+
+def _signed(x: Tensor, value: Value) -> Value:
+    """PyTorch marks a view as conjugated or negated, and leaves the work to whoever uses it."""
+    value = emit("conj", value) if x.is_conj() else value
+    return emit("negative", value) if x.is_neg() else value
+
+
+def _base(x: Tensor) -> Value:
+    """All of its storage, as elements of its dtype."""
+    value = held(x)
+    if type(value) is Blank:
+        value = make("zeros", value, shape=value.spec.shape, dtype=value.spec.dtype)
+        x.untyped_storage().value = value  # type: ignore[attr-defined]
+    if THEIRS[value.spec.dtype] is x.dtype:
+        return value
+    if spare := -value.spec.nbytes % x.itemsize:
+        value = emit("pad", as_elements(value, torch.uint8), before=(0,), after=(spare,))
+    return as_elements(value, x.dtype)
+
+
+def as_elements(value: Value, dtype: torch.dtype) -> Value:
+    """Its bytes, as a vector."""
+    flat = reshape(value, [value.spec.size])
+    return flat if THEIRS[value.spec.dtype] is dtype else emit("bitcast", flat, dtype=ours(dtype))
+
+
+def _positions(x: Tensor) -> Value:
+    near = held(x)
+    positions = make("full", near, shape=(), fill_value=Scalar(x.storage_offset()))
+    for n, (size, stride) in enumerate(zip(x.shape, x.stride())):
+        along = emit("multiply", make("arange", near, stop=Scalar(size)), stride)
+        positions = emit("add", positions, reshape(along, [size] + [1] * (x.ndim - n - 1)))
+    return positions
+
+
+def write(x: Tensor, value: Value) -> None:
+    """Set its elements to a value that broadcasts to them."""
+    if not x.numel():
+        return
+    value, old, shape = _signed(x, cast(value, x.dtype)), held(x).spec, tuple(x.shape)
+    if value.spec.place != old.place:
+        value = emit("copy_to", value, place=old.place, blocking=False)
+    storage = x.untyped_storage()
+    if x.is_contiguous() and x.nbytes == old.nbytes:
+        same = THEIRS[old.dtype] is x.dtype
+        storage.value = reshape(_filled(value, shape), old.shape if same else shape)  # type: ignore[attr-defined]
+        return
+    if 0 in x.stride() and any(size > 1 and not stride for size, stride in zip(shape, x.stride())):
+        if value.spec.size > 1:
+            raise RuntimeError(
+                "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+                "location. Please clone() the tensor before performing the operation."
+            )
+        value = reshape(value, ())
+    if THEIRS[old.dtype] is not x.dtype:
+        storage.value = _base(x)  # type: ignore[attr-defined]
+    base_shape = held(x).spec.shape
+    way = route(base_shape, x.storage_offset(), shape, x.stride())
+    if way is None:
+        flat = _view_block(held(x).spec.at(None), (("reshape", (("shape", (math.prod(base_shape),)),)),))
+        replace(storage, "setitem", [_base(x), value, _positions(x)], {"index": (OPERAND,), "view": flat})
+    elif way.is_whole:
+        storage.value = reshape(_in_memory_order(_filled(value, way.compact_shape), way), base_shape)  # type: ignore[attr-defined]
+    else:
+        _write_part(x, value, way)
+
+
+def _filled(value: Value, shape: Shape) -> Value:
+    return reshape(value, shape) if value.spec.size == math.prod(shape) else emit("assign", broadcast(value, shape))
+
+
+def _in_memory_order(value: Value, way: Route) -> Value:
+    return value if way.order is None else emit("permute_dims", value, axes=way.order)
+
+
+def _write_part(x: Tensor, value: Value, way: Route) -> None:
+    if value.spec.size > 1:
+        value = reshape(_in_memory_order(broadcast(value, way.compact_shape), way), way.part_shape)
+    else:
+        value = reshape(value, ())
+    *before, (_, selection) = way.into_part
+    steps = tuple((name, tuple(attrs.items())) for name, attrs in before)
+    view = _view_block(held(x).spec.at(None), steps) if steps else None
+    replace(x.untyped_storage(), "setitem", [_base(x), value], {**selection, "view": view})
+
+
+@functools.lru_cache(1024)
+def _view_block(spec: Spec, steps: tuple[tuple[str, Any], ...]) -> Block:
+    recording = Recording()
+    value = source = recording.new_parameter(spec)
+    for name, attrs in steps:
+        (value,) = recording.emit(name, [value], dict(attrs))
+    return recording.block([source], [value])
+
+
+def replace(storage: Any, name: str, operands: list[Operand], attrs: dict[str, Any]) -> bool:
+    """Rebind a storage to an op's result, if that has its spec. The op may reuse the old value's memory.
+
+    If the op fails, the old value stays. This empties `operands`, which would count as another holder of it.
+    """
+    with torch_errors():
+        draft = sink_for(operands).draft(name, operands, attrs)
+        if draft.results[0].spec is not storage.value.spec:
+            return False
+        operands.clear()
+        draft.replaces = (storage.value.id,)
+        draft.sink.overwrite(draft, [storage.value], [(storage, "value", draft.results[0])])
+    return True
+
+
+def update(x: Tensor, name: str, operands: list[Operand], attrs: dict[str, Any]) -> None:
+    """Set its elements to an op's result, as an in-place op does."""
+    storage = x.untyped_storage()
+    if operands[0] is held(x) and replace(storage, name, operands, attrs):
+        return
+    result = emit(name, *operands, **attrs)
+    operands.clear()
+    check_result(x, result.spec.shape, THEIRS[result.spec.dtype])
+    write(x, result)
+
+
+def check_result(x: Tensor, shape: Any, dtype: torch.dtype) -> None:
+    if x.shape != shape:
+        raise RuntimeError(f"output with shape {list(x.shape)} doesn't match the broadcast shape {list(shape)}")
+    if not torch.can_cast(dtype, x.dtype):
+        raise RuntimeError(f"result type {dtype} can't be cast to the desired output type {x.dtype}")
