@@ -16,7 +16,7 @@ class TensorwireError(Exception):
 
     def __init_subclass__(cls, code: str, status: int = 400) -> None:
         cls.code, cls.status = code, status
-        _BY_CODE[code] = cls
+        _BY_CODE.setdefault(code, cls)
 
 
 class InvalidArgumentError(TensorwireError, ValueError, code="invalid_argument"):

@@ -65,7 +65,9 @@ def sink_for(operands: Sequence[Operand]) -> Sink:
 @functools.cache
 def _for_torch(kind: type[TensorwireError]) -> type[TensorwireError]:
     theirs = {OutOfMemoryError: torch.OutOfMemoryError, LinAlgError: torch.linalg.LinAlgError}.get(kind, RuntimeError)
-    return kind if issubclass(kind, theirs) else type(kind.__name__, (kind, theirs), {"__module__": "tensorwire"})
+    if issubclass(kind, theirs):
+        return kind
+    return type(kind.__name__, (kind, theirs), {"__module__": "tensorwire"}, code=kind.code, status=kind.status)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from tensorwire.torch.emitting import Graph, emit, torch_errors
 from tensorwire.torch.ops.creation import blank
 from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, ours, read, write
 from tensorwire.torch.strides import contiguous_strides
-from tensorwire.torch.table import overload, register, translates
+from tensorwire.torch.table import ATEN, overload, register, translates
 from tensorwire_shared import dtypes
 from tensorwire_shared.specs import spec_of
 
@@ -56,6 +56,10 @@ def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
         value = emit("assign", value)  # or the copy would keep all of the source's storage
     write(target, value)
     return target
+
+
+for _key in "Conjugate", "Negative":  # their own kernels would make a copy first, by this very op
+    ATEN.impl("_copy_from", torch.library.fallthrough_kernel, _key)
 
 
 @translates("_copy_from_and_resize")

@@ -97,7 +97,6 @@ for _name, _ours in (_BINARY | _INEXACT_BINARY).items():
     ends_in(_name)(functools.partial(_binary, _ours, _name in _INEXACT_BINARY))
 for _name, _ours in _SPECIAL.items():
     ends_in(_name)(functools.partial(_special, _ours))
-ends_in("conj_physical")(functools.partial(_same, "conj"))
 
 
 def _times(x: Operand, factor: Any, dtype: torch.dtype) -> Operand:
@@ -254,6 +253,14 @@ def _bounded(name: str, x: Tensor, bound: Any) -> Last:
 
 ends_in("clamp_min clamp_min.Tensor")(functools.partial(_bounded, "maximum"))
 ends_in("clamp_max clamp_max.Tensor")(functools.partial(_bounded, "minimum"))
+
+
+translates("conj_physical_")(lambda x: x.copy_(x.conj()))
+
+
+@translates("hardshrink_backward softshrink_backward")
+def _shrink_backward(g: Tensor, x: Tensor, width: Any) -> Tensor:
+    return g.masked_fill(x.abs() <= width, 0)
 
 
 @translates("fmax")

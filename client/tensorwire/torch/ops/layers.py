@@ -13,7 +13,7 @@ from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.ops.reductions import lifted
 from tensorwire.torch.promotion import working
 from tensorwire.torch.storage import cast, held, ours, read, wrap
-from tensorwire.torch.table import ATEN, OWN, translates
+from tensorwire.torch.table import ATEN, OWN, decomposed, gradients_through, translates
 from tensorwire_shared.scalar import Scalar
 
 aten = torch.ops.aten
@@ -161,3 +161,15 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: i
 
 
 translates("nll_loss_forward nll_loss2d_forward")(_nll_loss)
+
+
+@translates("multi_margin_loss_backward")
+def _margin_backward(g: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    loss: Any = decomposed(aten.multi_margin_loss.default)
+    return gradients_through(lambda x: loss(x, *rest).reshape(g.shape), g, x)[0]
+
+
+@translates("multilabel_margin_loss_backward")
+def _multilabel_backward(g: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor) -> Tensor:
+    loss: Any = decomposed(aten.multilabel_margin_loss_forward.default)
+    return gradients_through(lambda x: loss(x, target, reduction)[0].reshape(g.shape), g, x)[0]

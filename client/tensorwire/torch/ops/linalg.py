@@ -89,7 +89,7 @@ translates("cholesky_inverse")(lambda x, upper=False: _cholesky_solve(_identity(
 
 @translates("linalg_solve_triangular")
 def _triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
-    a = a.triu(unitriangular) if upper else a.tril(-unitriangular)
+    a = a.triu(int(unitriangular)) if upper else a.tril(-unitriangular)
     return _solved(a + _identity(a, a.shape[-1]) if unitriangular else a, b, left)
 
 

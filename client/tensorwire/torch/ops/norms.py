@@ -102,7 +102,7 @@ def _group_norm_backward(g: Tensor, x: Tensor, mean: Tensor, factor: Tensor, wei
 
 def _per_channel(x: Tensor) -> tuple[Axes, Axes]:
     """The other axes, and the shape of a channel's numbers."""
-    return (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
+    return (0, *range(2, x.ndim)), (1, x.shape[1], *[1] * (x.ndim - 2))
 
 
 def _running_factor(variance: Tensor, column: Axes, eps: float) -> Value:
@@ -119,11 +119,11 @@ def _batch_norm(
         out = emit("multiply", emit("subtract", cast(read(x), wide), _shaped(running_mean, column)), factor)
         return cast(emit("add", out, _shaped(bias, column, 0)), x.dtype), *(x.new_empty(0, dtype=wide) for _ in range(2))
     out, *statistics = _normalize(read(x), _shaped(weight, column), _shaped(bias, column, 0), axes, eps)
-    mean, factor, variance = (reshape(each, column[:1]) for each in statistics)
+    mean, factor, variance = (reshape(each, column[1:2]) for each in statistics)
     if running_mean is not None:
         running_mean.lerp_(wrap(cast(mean, running_mean.dtype)), momentum)
     if running_var is not None:
-        count = x.numel() // column[0]
+        count = x.numel() // column[1]
         unbiased = emit("multiply", variance, count / (count - 1) if count > 1 else torch.nan)
         running_var.lerp_(wrap(cast(unbiased, running_var.dtype)), momentum)
     return out, mean, factor
@@ -143,5 +143,5 @@ def _batch_norm_backward(g: Tensor, x: Tensor, weight: Any, *saved: Any) -> Any:
         centred = emit("subtract", read(x), _shaped(running_mean, column))
         along, plain = emit("sum", emit("multiply", for_x, centred), axis=axes), emit("sum", wide, axis=axes)
     for_x = cast(emit("multiply", for_x, _shaped(weight, column)), x.dtype)
-    totals = (cast(reshape(total, column[:1]), (x if weight is None else weight).dtype) for total in (along, plain))
+    totals = (cast(reshape(total, column[1:2]), (x if weight is None else weight).dtype) for total in (along, plain))
     return [each if is_wanted else None for each, is_wanted in zip((for_x, *totals), wanted)]
