@@ -1,5 +1,8 @@
 """The CPU's generated matrix product. It is right on any processor, though only some choose it."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -52,3 +55,9 @@ def test_broadcasts_and_values_that_are_not_finite():
 )
 def test_it_leaves_what_its_tiles_do_not_fit(shapes):
     assert kernel_for("matmul", *(np.zeros(shape, "float32") for shape in shapes)) is None
+
+
+def test_a_helper_that_finds_no_task_touches_no_array():
+    """Its block names arrays at address 0, which stand for those that have been freed."""
+    late = "from tensorwire_server.backends.cpu import products; products._code().run(products._Block())"
+    assert subprocess.run([sys.executable, "-c", late]).returncode == 0

@@ -44,11 +44,12 @@ class ProductPrinter:
 
     def text(self) -> str:
         f = self._f
-        panel_bytes = f.integer("mul", self._field("terms"), 4 * COLUMNS)
-        self._panel = self._moved(self._data("panels"), self._count(THREADS), panel_bytes)
+        panel_bytes, thread = f.integer("mul", self._field("terms"), 4 * COLUMNS), self._count(THREADS)
         with f.forever() as done:
             task = self._count(CLAIMED)
             f.go_on_if(f.integer("icmp slt", task, self._word(3)), done)
+            # Only now: by the time that a late helper gets here with no task, the arrays may have been freed.
+            self._panel = self._moved(self._data("panels"), thread, panel_bytes)
             self._task(task)
             self._count(FINISHED)
         return f.text("@run(ptr %block)")
