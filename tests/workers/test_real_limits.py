@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,6 +35,20 @@ def test_libraries_and_many_threads_fit_beside_the_smallest_limit(team):
     images = tw.ones((1, 4, 64, 64), "float32")
     assert tw.nn.gelu(tw.nn.conv2d(images, images[:, :, :3, :3])).max().item() == 36
     assert tw.linalg.slogdet(tw.eye(300)).logabsdet.item() == 0
+
+
+@ON_LINUX
+@pytest.mark.parametrize("work", [lambda x: x @ x, lambda x: tw.linalg.qr(x).R], ids=["NumPy's", "SciPy's"])
+def test_many_sessions_can_call_blas_at_once_near_the_limit(team, work):
+    vision, matrices = team.add("vision", "256MiB"), []
+    for _ in range(24):
+        vision.connect()
+        matrices.append(tw.eye(200, dtype="complex128"))
+    ballast = tw.ones(150 * MIB, "uint8")
+    tw.synchronize()
+    with ThreadPoolExecutor(len(matrices)) as pool:
+        assert set(pool.map(lambda x: sum(abs(work(x)).sum().item() for _ in range(4)), matrices)) == {800}
+    assert ballast[0].item() == 1
 
 
 def test_tensors_too_small_to_reach_the_limit_cannot_fill_the_worker(team):

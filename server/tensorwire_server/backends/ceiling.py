@@ -16,10 +16,11 @@ from typing import Any
 
 import psutil
 
-from tensorwire_server.backends import machine
+from tensorwire_server.backends import blas, machine
 from tensorwire_shared.limits import MIB
 
 _STALE_SECONDS = 0.02
+_SPARE_CALLERS = 4  # looking for the libraries takes milliseconds, so it is not done for every thread
 
 
 class Ceiling:
@@ -28,7 +29,8 @@ class Ceiling:
         self.own_bytes = 0  # what the process takes with no tensor in it
         self._limit: int | None = None
         self._followed = 0.0
-        self._loading = 0
+        self._lifts = 0
+        self._callers = 0  # threads that BLAS has buffers for
         self._lock = threading.Lock()
         self._process = psutil.Process()
 
@@ -46,7 +48,7 @@ class Ceiling:
         with self._lock:
             self._followed = time.monotonic()
             ceiling = hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-            if self._limit is not None and not self._loading:
+            if self._limit is not None and not self._lifts:
                 memory = self._process.memory_info()
                 untouched = max(0, memory.data - (memory.rss - memory.shared))
                 ceiling = min(self.own_bytes + self._limit + self.allowance + untouched, hard % (1 << 63))
@@ -54,21 +56,40 @@ class Ceiling:
 
     def load(self, module: str) -> Any:
         """Import a library. It maps far more than it touches, and may abort if that is refused."""
-        with contextlib.nullcontext() if module in sys.modules else self._lifted():
+        if module in sys.modules:
             return importlib.import_module(module)
+        with self.lifted():
+            before = self._resident()
+            try:
+                return importlib.import_module(module)
+            finally:
+                # Another session may have allocated meanwhile, and that must not pass for the library's.
+                self.own_bytes += min(max(0, self._resident() - before), 512 * MIB)
+                self._map_blas_buffers()
+
+    def expect_thread(self) -> None:
+        """Its stack and its buffer for BLAS are mapped whole, and many of them would use up the allowance."""
+        callers = min(threading.active_count(), blas.MOST_BUFFERS)
+        if callers <= self._callers:
+            self.follow(now=True)
+            return
+        self._callers = min(callers + _SPARE_CALLERS, blas.MOST_BUFFERS)
+        with self.lifted():
+            self._map_blas_buffers()
 
     @contextlib.contextmanager
-    def _lifted(self) -> Iterator[None]:
-        before = self._resident()
-        self._loading += 1
-        self.follow(now=True)
+    def lifted(self) -> Iterator[None]:
+        self._lifts += 1
         try:
+            self.follow(now=True)
             yield
         finally:
-            self._loading -= 1
-            # Another session may have allocated meanwhile, and that must not pass for the library's.
-            self.own_bytes += min(max(0, self._resident() - before), 512 * MIB)
+            self._lifts -= 1
             self.follow(now=True)
+
+    def _map_blas_buffers(self) -> None:
+        for library in blas.libraries() if sys.platform == "linux" else ():
+            blas.map_buffers(library, self._callers)
 
     def _resident(self) -> int:
         """Without the pages of files, which all workers share."""
@@ -80,6 +101,5 @@ CEILING = Ceiling()
 
 
 def start_thread(work: Callable[[], object], name: str) -> None:
-    """Its stack is mapped at once, and many of them would otherwise use up the allowance."""
-    CEILING.follow(now=True)
+    CEILING.expect_thread()
     threading.Thread(target=work, name=name, daemon=True).start()
