@@ -1,5 +1,6 @@
 """A worker's death costs its own user alone, and tells them why."""
 
+import contextlib
 import random
 import threading
 
@@ -7,8 +8,9 @@ import psutil
 import pytest
 
 import tensorwire as tw
+from servers import serve
 from sharing.decoder_targets import saved_program
-from sharing.members import refusal, until
+from sharing.members import MIB, Member, refusal, until
 from workers.watching import has_ended, start_stuck, worker_of
 
 FEED = {"feed": {"x": [[1, 2]]}}
@@ -103,3 +105,18 @@ def test_seeded_kills_leave_other_counts_exact_and_leak_nothing(own_team):
                 x[0].item()
     assert count.item() == steps
     until(lambda: held() == before and front.num_fds() <= descriptors + 2)
+
+
+def test_common_programs_that_find_no_room_to_come_back_do_so_later(tmp_path):
+    (tmp_path / "model.twp").write_bytes(saved_program(1000))
+    flags = "--program", f"model={tmp_path / 'model.twp'}", "--memory-limit", "64MiB"
+    with serve(*flags) as server, contextlib.ExitStack() as cleanup:
+        ops = Member(server.url, None, cleanup)
+        ops.connect()
+        ops.http.delete("/v1/worker?user=(everyone)").raise_for_status()
+        ballast = tw.zeros(60 * MIB, "uint8")
+        tw.synchronize()
+        assert refusal(ops.http.get("/v1/programs/model")) == (413, "out_of_memory")
+        del ballast
+        tw.synchronize()
+        assert ops.http.get("/v1/programs/model").json()["name"] == "model"

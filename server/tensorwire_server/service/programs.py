@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorwire_server.service.worker import Worker
-from tensorwire_server.worker.messages import Answer, Load
+from tensorwire_server.worker.messages import Load
 from tensorwire_shared.errors import InvalidArgumentError, UnavailableError
 from tensorwire_shared.limits import check_name
 
@@ -44,6 +44,12 @@ class CommonPrograms:
                     f"the programs' worker has ended, and {file.path} has been overwritten since; restart the server"
                 )
 
-    def load(self, worker: Worker) -> list[asyncio.Future[Answer | None]]:
-        """Whatever the worker is told next waits for these."""
-        return [worker.put(Load(name, file.path), os.dup(file.descriptor)) for name, file in self.files.items()]
+    async def load(self, worker: Worker) -> None:
+        """A worker that cannot load them all is stopped, so that the next request tries again."""
+        pending = [worker.put(Load(name, file.path), os.dup(file.descriptor)) for name, file in self.files.items()]
+        for answer in await asyncio.gather(*pending):
+            if answer is None:
+                raise UnavailableError(f"the programs' worker has ended: {worker.cause}")
+            if answer.error is not None:
+                worker.stop(str(answer.error))
+                raise answer.error

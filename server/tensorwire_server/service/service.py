@@ -48,14 +48,12 @@ class Service:
         self.draining = False
         self.chores: list[Callable[[], None]] = []  # run a few times a second
         self._lost: Cache[str, tuple[User, str]] = Cache(_MAX_REMEMBERED)  # closed sessions, and why
+        self._loading: asyncio.Future[None]  # of everyone's programs, into their latest worker
 
     async def start(self, first: WorkerProcess) -> None:
         await self.workers.start(first)
         if self.programs.files:
-            worker = self.workers.adopt(self.everyone)
-            for answer in await asyncio.gather(*self.programs.load(worker)):
-                if answer is None or answer.error is not None:
-                    raise answer.error if answer and answer.error else UnavailableError(worker.cause)
+            await self._load_programs()
         self.workers.in_background(self._keep_house())
 
     @property
@@ -86,10 +84,12 @@ class Service:
         """With `common`, it is in the worker of everyone's programs."""
         owner = self.everyone if common else user
         self._check_may_open(user)
-        if not common and self.workers.of(owner) is None:
+        if common:
+            await self._load_programs()
+        elif self.workers.of(owner) is None:
             await self.workers.ledger.make_room_for_worker()
-            self._check_may_open(user)
-        worker = self.workers.of(owner) or self._new_worker(owner)
+        self._check_may_open(user)
+        worker = self.workers.of(owner) or self.workers.adopt(owner)
         self._check_backlog(worker)
         if worker.members.get(user.name) is not user:
             self.workers.admit(worker, user)
@@ -108,13 +108,13 @@ class Service:
         if len(self.sessions_of(user)) >= MAX_SESSIONS:
             raise LimitError(f"a user may have {MAX_SESSIONS} sessions; list them with `tensorwire status`")
 
-    def _new_worker(self, owner: User) -> Worker:
-        if owner is self.everyone:
-            self.programs.check_unchanged()
-        worker = self.workers.adopt(owner)
-        if owner is self.everyone:
-            self.programs.load(worker)
-        return worker
+    async def _load_programs(self) -> None:
+        """Their worker has them when this returns, until the caller awaits."""
+        while (worker := self.workers.of(self.everyone)) is None or not self._loading.done():
+            if worker is None:
+                self.programs.check_unchanged()
+                self._loading = asyncio.ensure_future(self.programs.load(self.workers.adopt(self.everyone)))
+            await asyncio.shield(self._loading)
 
     def _check_backlog(self, worker: Worker) -> None:
         if worker.process.backlog > _MAX_BACKLOG:
