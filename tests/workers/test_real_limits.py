@@ -4,9 +4,11 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import tensorwire as tw
+from servers import serve
 from sharing.decoder_targets import saved_program
 from sharing.members import MIB, refusal, until
 from surviving.harness import interrupted
@@ -124,3 +126,10 @@ def test_a_rest_session_is_never_disconnected_and_a_script_of_small_ops_is_busy(
     until(lambda: (one + one).item() and [row["state"] for row in vision.status()["sessions"]] == ["idle", "busy"])
     until(lambda: vision.status()["sessions"][0]["age"] > 6.5)  # three heartbeats
     assert [row["state"] for row in vision.status()["sessions"]] == ["idle", "idle"]
+
+
+def test_a_common_program_may_take_most_of_the_place(tmp_path):
+    (tmp_path / "model.twp").write_bytes(saved_program(4000))  # 122 MiB
+    with serve("--program", f"model={tmp_path / 'model.twp'}", "--memory-limit", "144MiB") as server:
+        reply = httpx.post(f"{server.url}/v1/programs/model/run", json={"feed": {"x": [[1] * 4000]}}, timeout=60)
+        assert reply.json()["outputs"]["y"]["data"] == [[3] * 4000]

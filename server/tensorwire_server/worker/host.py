@@ -89,7 +89,8 @@ class Host:
             case messages.Unpublish(name):
                 self._published.remove(name)
             case messages.Load(name, path) if descriptor is not None:
-                with open(descriptor, "rb") as file:
+                # The operator's file is decoded through several copies, and only the last is charged.
+                with open(descriptor, "rb") as file, CEILING.lifted():
                     file.seek(0)
                     self._stored.load(name, file.read(), path)
 
