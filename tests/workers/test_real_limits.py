@@ -133,3 +133,12 @@ def test_a_common_program_may_take_most_of_the_place(tmp_path):
     with serve("--program", f"model={tmp_path / 'model.twp'}", "--memory-limit", "144MiB") as server:
         reply = httpx.post(f"{server.url}/v1/programs/model/run", json={"feed": {"x": [[1] * 4000]}}, timeout=60)
         assert reply.json()["outputs"]["y"]["data"] == [[3] * 4000]
+
+
+def test_a_worker_with_no_room_to_add_up_its_memory_goes_on():
+    no_room = "from tensorwire_server.worker import reports; reports.survey = lambda *_: bytes(1 << 60)"
+    with serve(in_workers=no_room) as server, tw.connect(server.url):
+        kept = tw.arange(4)
+        tw.synchronize()
+        httpx.get(f"{server.url}/v1/status").raise_for_status()
+        assert kept.sum().item() == 6

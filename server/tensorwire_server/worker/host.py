@@ -22,7 +22,7 @@ from tensorwire_server.worker.board import Board
 from tensorwire_server.worker.front import Front
 from tensorwire_server.worker.session import Session
 from tensorwire_server.worker.upkeep import Upkeep
-from tensorwire_shared.errors import TensorwireError
+from tensorwire_shared.errors import OutOfMemoryError, TensorwireError
 from tensorwire_shared.places import CPU, Place
 
 
@@ -55,6 +55,8 @@ class Host:
                     answer = messages.Answer(message.serial, self._answer(message.message, descriptor))
                 except TensorwireError as error:
                     answer = messages.Answer(message.serial, error=error.with_traceback(None))
+                except MemoryError:  # somebody's look at the status must not cost this user their work
+                    answer = messages.Answer(message.serial, error=OutOfMemoryError("the worker is out of memory"))
                 self._front.tell(answer)
 
     def _carry_out(self, message: Any, descriptor: int | None) -> None:
