@@ -1,8 +1,12 @@
 """When workers start and end, and the ways to stop a kernel that will not."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
 import pytest
 
 import tensorwire as tw
+from servers import serve
 from sharing.decoder_targets import saved_program
 from sharing.members import command, refusal, until
 from tensorwire_server import users_file
@@ -76,3 +80,26 @@ def test_shutdown_ends_a_frozen_worker_after_the_grace_period(own_team):
     workers = own_team.server.workers()
     own_team.server.process.terminate()
     assert own_team.server.process.wait(60) == 0 and all(map(has_ended, workers))
+
+
+def test_a_name_published_while_the_last_is_removed_still_keeps_the_worker(tmp_path):
+    slow_to_say_none = f"""
+        import pathlib, time
+        from tensorwire_server.worker import front, messages
+
+        def tell(self, message, tell=front.Front.tell):
+            if type(message) is messages.Holding and not any(message):
+                pathlib.Path({str(tmp_path / "counted")!r}).touch()
+                time.sleep(0.5)
+            tell(self, message)
+
+        front.Front.tell = tell
+    """
+    with serve(in_workers=slow_to_say_none) as server, ThreadPoolExecutor() as pool:
+        with tw.connect(server.url):
+            tw.publish("old", tw.ones(2))
+            removal = pool.submit(httpx.delete, f"{server.url}/v1/published/old")
+            until((tmp_path / "counted").exists)
+            tw.publish("new", tw.ones(2))
+            removal.result().raise_for_status()
+        assert httpx.delete(f"{server.url}/v1/worker").json()["published"] == 1

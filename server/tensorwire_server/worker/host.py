@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -39,6 +40,7 @@ class Host:
         self._users: dict[str, User] = {}
         self._sessions: dict[str, Session] = {}  # the closed ones too, until they are freed
         self._owner = ""
+        self._counting = threading.Lock()
         self._published, self._programs = Shelf(self._on_shelving), Shelf(self._on_shelving, for_programs=True)
         self._upkeep = Upkeep(front, self._process, self._pools, self._users, self._sessions)
 
@@ -117,7 +119,9 @@ class Host:
         self._front.tell(messages.Freed(id, reports.counts(self._users, self._sessions)))
 
     def _on_shelving(self) -> None:
-        self._front.tell(messages.Holding(len(self._published.holders), len(reports.program_names(self._programs))))
+        with self._counting:  # if an older count came last, a worker that holds something could be ended as idle
+            programs = len(reports.program_names(self._programs))
+            self._front.tell(messages.Holding(len(self._published.holders), programs))
 
     def _borrow(self, place: Place, needed: int, wanted: int) -> Loan:
         return Loan(*self._front.ask(messages.Borrow(place, needed, wanted)))
