@@ -53,6 +53,21 @@ def test_many_sessions_can_call_blas_at_once_near_the_limit(team, work):
     assert ballast[0].item() == 1
 
 
+@ON_LINUX
+@pytest.mark.parametrize(("first", "then"), [(8_000, 400 * MIB), (MIB, 400 * MIB), (MIB, 8_000)])
+def test_what_was_freed_in_pieces_of_one_size_can_be_used_in_another(team, first, then):
+    vision, kept = team.add("vision", "512MiB"), []
+    for size in first, then:
+        vision.connect()  # each session's thread has a heap of its own
+        tw.ones(16 * MIB, "uint8")[0].item()  # once this is freed, glibc keeps smaller blocks in the heap
+        one = tw.ones(min(size, MIB), "uint8")
+        held = [one + one if size <= MIB else tw.ones(size, "uint8") for _ in range(400 * MIB // size)]
+        tw.synchronize()
+        kept += held[::20]
+        del held
+        tw.synchronize()
+
+
 def test_tensors_too_small_to_reach_the_limit_cannot_fill_the_worker(team):
     team.add("vision", "4MiB").connect()
     one, held = tw.ones((), "uint8"), []

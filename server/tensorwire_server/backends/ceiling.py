@@ -6,6 +6,7 @@ fails, which raises MemoryError. Other systems have no such limit.
 """
 
 import contextlib
+import ctypes
 import importlib
 import resource
 import sys
@@ -20,6 +21,8 @@ from tensorwire_server.backends import blas, machine
 from tensorwire_shared.limits import MIB
 
 _STALE_SECONDS = 0.02
+_LEAST_UNMEASURED = 16 * MIB
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 _SPARE_CALLERS = 4  # looking for the libraries takes milliseconds, so it is not done for every thread
 
 
@@ -29,6 +32,7 @@ class Ceiling:
         self.own_bytes = 0  # what the process takes with no tensor in it
         self._limit: int | None = None
         self._followed = 0.0
+        self._unmeasured = 0  # bytes that may be allocated before the next look at what is resident
         self._lifts = 0
         self._callers = 0  # threads that BLAS has buffers for
         self._lock = threading.Lock()
@@ -38,7 +42,7 @@ class Ceiling:
         self.own_bytes = self._resident()
 
     def allow(self, nbytes: int) -> None:
-        self._limit = nbytes
+        self._limit, self._unmeasured = nbytes, 0
         self.follow(now=True)
 
     def follow(self, now: bool = False) -> None:
@@ -53,6 +57,22 @@ class Ceiling:
                 untouched = max(0, memory.data - (memory.rss - memory.shared))
                 ceiling = min(self.own_bytes + self._limit + self.allowance + untouched, hard % (1 << 63))
             resource.setrlimit(resource.RLIMIT_DATA, (ceiling, hard))
+
+    def expect(self, nbytes: int) -> None:
+        """Call before that much is allocated, so that what was freed earlier is not in its way."""
+        self._unmeasured -= nbytes
+        if self._unmeasured >= 0 or self._limit is None:
+            return
+        most = self.own_bytes + self._limit + self.allowance // 2 - nbytes
+        if (room := most - self._resident()) < 0:
+            self.trim()
+        self._unmeasured = max(room, _LEAST_UNMEASURED)
+
+    def trim(self) -> None:
+        """Give the heap's free pages to the system. Until then they stay resident, and count against the ceiling."""
+        if _trim_heap is not None:
+            _trim_heap(ctypes.c_size_t(0))
+        self.follow(now=True)
 
     def load(self, module: str) -> Any:
         """Import a library. It maps far more than it touches, and may abort if that is refused."""

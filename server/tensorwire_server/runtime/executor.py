@@ -10,7 +10,7 @@ import numpy as np
 from tensorwire_server.backends.base import Backend, check_cancelled
 from tensorwire_server.backends.ceiling import CEILING
 from tensorwire_server.compile.plans import LABEL_BYTES, Plan
-from tensorwire_server.runtime.accounts import Tab
+from tensorwire_server.runtime.accounts import Account, Tab
 from tensorwire_server.runtime.memory import Arriving, Cell, Shared, Stored
 from tensorwire_server.runtime.process import Process
 from tensorwire_server.runtime.turns import OPS_PER_TURN
@@ -141,7 +141,7 @@ class Executor:
     def reserve(self, tab: Tab, nbytes: int, purpose: object) -> None:
         account, pool = tab.account, tab.pool
         if tab.reserve(nbytes):
-            self.process.fit_idle(account)
+            self.clear_way(account, nbytes)
             return
         if account.is_quota and nbytes > account.free:
             whose, free, limit = "your", account.free, account.limit
@@ -152,6 +152,12 @@ class Executor:
             f"{format_size(max(0, free))} of {whose} {format_size(limit)} is free"
             + self.process.advice(self.user, tab.place)
         )
+
+    def clear_way(self, account: Account, nbytes: int) -> None:
+        """Let go of freed storage, if keeping it would leave no room to allocate what has been charged."""
+        self.process.fit_idle(account)
+        if account.pool.place.kind == "cpu":
+            CEILING.expect(nbytes)
 
     def translate(self, error: Exception, name: str) -> errors.TensorwireError:
         """The error to report for whatever a back end raised."""

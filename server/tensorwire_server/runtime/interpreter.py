@@ -26,10 +26,11 @@ from tensorwire_shared.caches import Cache
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import NotFoundError, ProtocolError, TensorwireError
 from tensorwire_shared.instructions import Op, decode_op
-from tensorwire_shared.limits import KIB
+from tensorwire_shared.limits import KIB, MIB
 from tensorwire_shared.specs import Spec
 
 _LONG_BATCH = 64
+_UNCHECKED_BYTES = 4 * MIB  # of small results, between two looks at what freed storage is in their way
 _exchange_for = functools.lru_cache(1024)(exchanges.exchange_for)
 _Quick = tuple[Callable[..., Any], Spec, int, Tab, Account, Pool]
 
@@ -39,6 +40,7 @@ class Interpreter(Table):
         super().__init__(executor, shelf)
         self._quick: Cache[tuple[Any, ...], _Quick] = Cache(MAX_PLANS)
         self._until_turn = OPS_PER_TURN
+        self._unchecked = _UNCHECKED_BYTES
         backends = executor.planner.backends.values()
         self._defers = any(isinstance(backend.checks, DeferredChecks) for backend in backends)
 
@@ -63,7 +65,7 @@ class Interpreter(Table):
 
         Gives that one's position.
         """
-        executor, cells, done = self.executor, self.cells, 0
+        executor, cells, done, unchecked = self.executor, self.cells, 0, self._unchecked
         is_open = executor.events is None and (len(cells) < self.always_fit or self.has_room())
         quick: dict[Any, _Quick] = self._quick if is_open else {}
         for position in range(start, len(instructions)):
@@ -90,6 +92,9 @@ class Interpreter(Table):
             if done == self._until_turn:
                 self._until_turn += OPS_PER_TURN
                 executor.next_turn()
+            if (unchecked := unchecked - nbytes) < 0:
+                unchecked = _UNCHECKED_BYTES
+                executor.clear_way(account, unchecked)
             try:
                 data = fn(a.data) if b is None else fn(a.data, b.data)
             except Exception as error:
@@ -103,6 +108,7 @@ class Interpreter(Table):
         else:
             position = len(instructions)
         executor.ops += done
+        self._unchecked = unchecked
         self._until_turn -= done
         return position
 

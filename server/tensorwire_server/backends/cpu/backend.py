@@ -103,6 +103,7 @@ class CpuBackend(Backend):
 
     def trim(self) -> None:
         self._buffers.shrink(0)
+        CEILING.trim()
 
     def receive(self, spec: Spec, fill: wire.Fill) -> Array:
         out = self._buffers.empty(spec.shape, spec.dtype)
