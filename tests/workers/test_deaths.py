@@ -44,6 +44,7 @@ def test_a_crash_answers_a_rest_request_and_every_other_session_of_that_user(tea
     assert "SIGSEGV" in vision.http.get("/v1/programs/mine").text
     assert "SIGSEGV" not in speech.http.post(f"{idle}/heartbeat").text
     assert vision.http.post("/v1/ops/add", json={"inputs": [[1], 2]}).json()["outputs"][0]["data"] == [3]
+    assert "never retrieved" not in team.server.log()
 
 
 def test_common_programs_have_a_worker_of_their_own_which_comes_back(own_team):

@@ -55,6 +55,8 @@ async def _forward(request: Request, session: Session, action: str, arguments: A
     finally:
         exchange.cancel()
         await asyncio.wait([exchange])  # the loop must have let go of the socket before it is closed
+        if not exchange.cancelled():
+            exchange.exception()  # it may have failed meanwhile, which asyncio would log as never retrieved
     if head.media_type is None:
         return Response(status_code=204)
     if data is not None:
