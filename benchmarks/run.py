@@ -16,7 +16,7 @@ import httpx
 import numpy as np
 
 import cluster
-import kernels
+import large_ops
 import neighbours
 import processes
 import report
@@ -32,7 +32,13 @@ from peers import PEERS
 from servers import serve
 
 # Each of these gets a new server, with this process as its client.
-KERNEL_JOBS = [kernels.distances_memory, kernels.first_call, kernels.matmul, kernels.freeing, transfers.host_and_device]
+KERNEL_JOBS = [
+    large_ops.distances_memory,
+    large_ops.first_call,
+    large_ops.matmul,
+    large_ops.freeing,
+    transfers.host_and_device,
+]
 SERVICE_JOBS = [
     *(small_ops.round_trip, small_ops.dependent_ops, small_ops.item_writes, small_ops.importing),
     *(transfers.bulk, transfers.over_4_gib, training.step_time, training.far_away),

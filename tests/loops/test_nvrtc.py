@@ -5,8 +5,8 @@ import pytest
 
 pytest.importorskip("cupy", reason="CuPy has no wheel for this platform")
 
-from kernels.groups import DEVICE, looped
-from kernels.test_elementwise import NAMES, REAL, with_a_loop
+from loops.groups import DEVICE, looped
+from loops.test_elementwise import NAMES, REAL, with_a_loop
 from tensorwire_server.backends.cuda import compiler
 from tensorwire_shared.ops import OPS
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernels.groups import HOST, REFERENCE, assert_close, case_of, one_by_one, specs_of
+from loops.groups import HOST, REFERENCE, assert_close, case_of, one_by_one, specs_of
 from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cpu.pooling import max_pool_kernel
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kernels.groups import HOST, assert_close, case_of, looped, one_by_one, specs_of
+from loops.groups import HOST, assert_close, case_of, looped, one_by_one, specs_of
 from tensorwire_server.backends.loops.recipes import RECIPES, find
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import TensorwireError

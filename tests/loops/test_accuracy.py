@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from kernels.groups import HOST, looped
+from loops.groups import HOST, looped
 from servers import ROOT
 from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.loops.graph import FUNCTIONS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
-from kernels.groups import HOST, case_of, loop_kernel, looped, specs_of
+from loops.groups import HOST, case_of, loop_kernel, looped, specs_of
 from servers import serve
 from tensorwire_server.backends.cpu import compiler, loops
 from tensorwire_server.backends.cpu.buffers import Buffers

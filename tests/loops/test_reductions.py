@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from kernels.groups import DEVICE, HOST, assert_close, looped, one_by_one
+from loops.groups import DEVICE, HOST, assert_close, looped, one_by_one
 from tensorwire_server.backends.cpu import geometry
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.loops import HostLoops

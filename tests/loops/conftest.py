@@ -1,7 +1,7 @@
 import pytest
 
 import outside
-from kernels import groups, host_compiler
+from loops import groups, host_compiler
 from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cuda import compiler
 
