@@ -2,10 +2,13 @@
 
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import tensorwire as tw
+from servers import serve
 from sharing.decoder_targets import saved_program
 from sharing.members import MIB, refusal, until
 from surviving.harness import interrupted
@@ -34,6 +37,35 @@ def test_libraries_and_many_threads_fit_beside_the_smallest_limit(team):
     images = tw.ones((1, 4, 64, 64), "float32")
     assert tw.nn.gelu(tw.nn.conv2d(images, images[:, :, :3, :3])).max().item() == 36
     assert tw.linalg.slogdet(tw.eye(300)).logabsdet.item() == 0
+
+
+@ON_LINUX
+@pytest.mark.parametrize("work", [lambda x: x @ x, lambda x: tw.linalg.qr(x).R], ids=["NumPy's", "SciPy's"])
+def test_many_sessions_can_call_blas_at_once_near_the_limit(team, work):
+    vision, matrices = team.add("vision", "256MiB"), []
+    for _ in range(24):
+        vision.connect()
+        matrices.append(tw.eye(200, dtype="complex128"))
+    ballast = tw.ones(150 * MIB, "uint8")
+    tw.synchronize()
+    with ThreadPoolExecutor(len(matrices)) as pool:
+        assert set(pool.map(lambda x: sum(abs(work(x)).sum().item() for _ in range(4)), matrices)) == {800}
+    assert ballast[0].item() == 1
+
+
+@ON_LINUX
+@pytest.mark.parametrize(("first", "then"), [(8_000, 400 * MIB), (MIB, 400 * MIB), (MIB, 8_000)])
+def test_what_was_freed_in_pieces_of_one_size_can_be_used_in_another(team, first, then):
+    vision, kept = team.add("vision", "512MiB"), []
+    for size in first, then:
+        vision.connect()  # each session's thread has a heap of its own
+        tw.ones(16 * MIB, "uint8")[0].item()  # once this is freed, glibc keeps smaller blocks in the heap
+        one = tw.ones(min(size, MIB), "uint8")
+        held = [one + one if size <= MIB else tw.ones(size, "uint8") for _ in range(400 * MIB // size)]
+        tw.synchronize()
+        kept += held[::20]
+        del held
+        tw.synchronize()
 
 
 def test_tensors_too_small_to_reach_the_limit_cannot_fill_the_worker(team):
@@ -109,3 +141,19 @@ def test_a_rest_session_is_never_disconnected_and_a_script_of_small_ops_is_busy(
     until(lambda: (one + one).item() and [row["state"] for row in vision.status()["sessions"]] == ["idle", "busy"])
     until(lambda: vision.status()["sessions"][0]["age"] > 6.5)  # three heartbeats
     assert [row["state"] for row in vision.status()["sessions"]] == ["idle", "idle"]
+
+
+def test_a_common_program_may_take_most_of_the_place(tmp_path):
+    (tmp_path / "model.twp").write_bytes(saved_program(4000))  # 122 MiB
+    with serve("--program", f"model={tmp_path / 'model.twp'}", "--memory-limit", "144MiB") as server:
+        reply = httpx.post(f"{server.url}/v1/programs/model/run", json={"feed": {"x": [[1] * 4000]}}, timeout=60)
+        assert reply.json()["outputs"]["y"]["data"] == [[3] * 4000]
+
+
+def test_a_worker_with_no_room_to_add_up_its_memory_goes_on():
+    no_room = "from tensorwire_server.worker import reports; reports.survey = lambda *_: bytes(1 << 60)"
+    with serve(in_workers=no_room) as server, tw.connect(server.url):
+        kept = tw.arange(4)
+        tw.synchronize()
+        httpx.get(f"{server.url}/v1/status").raise_for_status()
+        assert kept.sum().item() == 6

@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ from tensorwire_server.worker.board import Board
 from tensorwire_server.worker.front import Front
 from tensorwire_server.worker.session import Session
 from tensorwire_server.worker.upkeep import Upkeep
-from tensorwire_shared.errors import TensorwireError
+from tensorwire_shared.errors import OutOfMemoryError, TensorwireError
 from tensorwire_shared.places import CPU, Place
 
 
@@ -39,6 +40,7 @@ class Host:
         self._users: dict[str, User] = {}
         self._sessions: dict[str, Session] = {}  # the closed ones too, until they are freed
         self._owner = ""
+        self._counting = threading.Lock()
         self._published, self._programs = Shelf(self._on_shelving), Shelf(self._on_shelving, for_programs=True)
         self._upkeep = Upkeep(front, self._process, self._pools, self._users, self._sessions)
 
@@ -55,6 +57,8 @@ class Host:
                     answer = messages.Answer(message.serial, self._answer(message.message, descriptor))
                 except TensorwireError as error:
                     answer = messages.Answer(message.serial, error=error.with_traceback(None))
+                except MemoryError:  # somebody's look at the status must not cost this user their work
+                    answer = messages.Answer(message.serial, error=OutOfMemoryError("the worker is out of memory"))
                 self._front.tell(answer)
 
     def _carry_out(self, message: Any, descriptor: int | None) -> None:
@@ -89,7 +93,8 @@ class Host:
             case messages.Unpublish(name):
                 self._published.remove(name)
             case messages.Load(name, path) if descriptor is not None:
-                with open(descriptor, "rb") as file:
+                # The operator's file is decoded through several copies, and only the last is charged.
+                with open(descriptor, "rb") as file, CEILING.lifted():
                     file.seek(0)
                     self._stored.load(name, file.read(), path)
 
@@ -114,7 +119,9 @@ class Host:
         self._front.tell(messages.Freed(id, reports.counts(self._users, self._sessions)))
 
     def _on_shelving(self) -> None:
-        self._front.tell(messages.Holding(len(self._published.holders), len(reports.program_names(self._programs))))
+        with self._counting:  # if an older count came last, a worker that holds something could be ended as idle
+            programs = len(reports.program_names(self._programs))
+            self._front.tell(messages.Holding(len(self._published.holders), programs))
 
     def _borrow(self, place: Place, needed: int, wanted: int) -> Loan:
         return Loan(*self._front.ask(messages.Borrow(place, needed, wanted)))
