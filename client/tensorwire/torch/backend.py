@@ -35,6 +35,7 @@ def device_at(index: int) -> torch.device:
 
 def resize_storage(storage: Any, nbytes: int, index: int) -> None:
     """Libraries find tied tensors by their addresses, so each storage has its own. None of those can be mapped."""
+    storage._swap_data_ptr_(_storage_at(0, device_at(index), 0))  # one of the two must be empty
     storage._swap_data_ptr_(_storage_at(id(storage) << 16 if nbytes else 0, device_at(index), nbytes))
 
 

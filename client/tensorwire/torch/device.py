@@ -14,6 +14,7 @@ from tensorwire.torch.keys import KEYS
 from tensorwire_shared.places import Place
 
 _STATE = struct.Struct("<QQ")
+_initialized = True  # or activation checkpointing would not restore the random state
 
 
 def is_available() -> bool:

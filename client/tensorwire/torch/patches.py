@@ -11,25 +11,37 @@ _ACCELERATOR = (
     "device_count empty_cache get_memory_info max_memory_allocated max_memory_reserved memory_allocated "
     "memory_reserved memory_stats reset_peak_memory_stats synchronize"
 )
-_clone, _to = torch.UntypedStorage.clone, torch.UntypedStorage.to
+_STORAGE: Any = torch.UntypedStorage
+_clone, _to, _write_file, _set_from_file = _STORAGE.clone, _STORAGE.to, _STORAGE._write_file, _STORAGE._set_from_file
 
 
-def _bytes_in(storage: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _is_remote(storage: Any) -> bool:
+    return bool(storage.device.type == backend.NAME)
 
 
 def _clone_storage(storage: Any) -> Any:
-    """What `deepcopy` calls. A value never changes, so both may hold it."""
-    if storage.device.type != backend.NAME:
-        return _clone(storage)  # type: ignore[no-untyped-call]
+    """For `deepcopy`. A value never changes, so both may hold it."""
+    if not _is_remote(storage):
+        return _clone(storage)
     return backend.new_tensor((0,), torch.uint8, storage.nbytes(), storage.device.index, storage.value).untyped_storage()
 
 
 def _move_storage(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
-    """What `torch.load` calls."""
-    if backend.NAME not in (torch.device(device).type, storage.device.type):
+    """For `torch.load`."""
+    if not _is_remote(storage) and torch.device(device).type != backend.NAME:
         return _to(storage, device=device, non_blocking=non_blocking)
-    return _bytes_in(storage).to(device).untyped_storage()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(device).untyped_storage()
+
+
+def _write_storage(storage: Any, *args: Any) -> Any:
+    """For `pickle`, as is the next."""
+    return _write_file(storage.cpu() if _is_remote(storage) else storage, *args)
+
+
+def _fill_storage(storage: Any, *args: Any) -> Any:
+    if not _is_remote(storage):
+        return _set_from_file(storage, *args)
+    return storage.copy_(_set_from_file(_STORAGE(storage.nbytes()), *args))
 
 
 def _restore(storage: Any, location: str) -> Any:
@@ -39,7 +51,8 @@ def _restore(storage: Any, location: str) -> Any:
 def apply() -> None:
     for name in _ACCELERATOR.split():
         setattr(torch.accelerator, name, getattr(device, name))
-    torch.UntypedStorage.clone, torch.UntypedStorage.to = _clone_storage, _move_storage  # type: ignore[method-assign, assignment]
+    _STORAGE.clone, _STORAGE.to = _clone_storage, _move_storage
+    _STORAGE._write_file, _STORAGE._set_from_file = _write_storage, _fill_storage
     torch.serialization.register_package(15, lambda storage: None, _restore)
     # An upload is copied anyway, so pinning has nothing to gain.
     ATEN.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")

@@ -18,4 +18,5 @@ from tensorwire.torch.ops import (  # noqa: F401
     reductions,
     scans,
     shapes,
+    transformer,
 )

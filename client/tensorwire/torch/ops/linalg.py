@@ -184,6 +184,20 @@ def _qr(x: Tensor, mode: str = "reduced") -> Any:
     return x.new_empty(0) if mode == "r" else q, r
 
 
+@translates("linalg_lstsq")
+def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> tuple[Tensor, ...]:
+    """By the pseudo-inverse, whichever driver is named. That decides only which of the further results are empty."""
+    is_vector, driver = b.ndim == 1 or b.shape == a.shape[:-1], driver or "gelsy"
+    sides = b.unsqueeze(-1) if is_vector else b
+    found = torch.linalg.pinv(a, rtol=rcond) @ sides
+    a = a.expand(*found.shape[:-2], -1, -1)
+    rank, residuals = torch.linalg.matrix_rank(a, rtol=rcond), a.real.new_empty(0)
+    if driver != "gelsy" and a.shape[-2] > a.shape[-1] and (driver == "gels" or (rank == a.shape[-1]).all()):
+        residuals = (a @ found - sides).abs().square().sum(-2)
+    values = torch.linalg.svdvals(a) if driver in ("gelsd", "gelss") else a.real.new_empty(0)
+    return found.squeeze(-1) if is_vector else found, residuals, rank.new_empty(0) if driver == "gels" else rank, values
+
+
 @translates("linalg_householder_product")
 def _householder_product(x: Tensor, tau: Tensor) -> Tensor:
     reflectors, result = x.tril(-1) + _identity(x, *x.shape[-2:]), _identity(x, *x.shape[-2:]).expand_as(x).clone()

@@ -1,0 +1,173 @@
+"""Autograd, optimisers, mixed precision and compiling."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import tensorwire as tw
+from pytorch.beside import DEVICE, agree, ops_of, same, trained
+
+CLOSE = {"rtol": 2e-3, "atol": 2e-4}
+
+
+class Network(nn.Module):
+    """It has one of each op that is kept whole."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        pools = nn.MaxPool2d(2), nn.AvgPool2d(2)
+        self.images = nn.Sequential(nn.Conv2d(2, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), *pools, nn.GroupNorm(2, 8))
+        self.words, self.norm, self.head = nn.Embedding(4, 8), nn.RMSNorm(8), nn.Linear(8, 3)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout, "gelu", batch_first=True)
+        self.register_buffer("batch", torch.randn(6, 2, 10, 10))
+        self.register_buffer("labels", torch.tensor([0, 1, 2, -100, 1, 0]))
+
+    def forward(self):
+        x = self.images(self.batch).flatten(2).mT + self.words(torch.arange(4, device=self.batch.device))
+        return functional.cross_entropy(self.head(self.norm(self.block(x))).mean(1), self.labels)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Adam", "RMSprop", "Adagrad", "NAdam", "RAdam", "Adamax", "Adadelta"])
+def test_optimisers(name, foreach):
+    def work(model, x):
+        more = {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True}}.get(name, {})
+        optimiser = getattr(torch.optim, name)(model.parameters(), 0.01, weight_decay=0.1, foreach=foreach, **more)
+        return trained(model, lambda model: model(x).square().mean(), optimiser)
+
+    agree(work, nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)), torch.randn(7, 4), **CLOSE)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+def test_a_network_trains_as_on_the_cpu_and_on_whole_kernels():
+    agree(lambda model: trained(model, Network.forward, sgd(model)), Network(), **CLOSE)
+    model = Network().to(DEVICE)
+    whole = "convolution attention max_pool2d avg_pool2d embedding"
+    expected = {"linear", "cross_entropy", "normalize", "normalize_gradient"}
+    assert ops_of(lambda: model().backward()) >= expected | {n + end for n in whole.split() for end in ("", "_backward")}
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_on_packed_sequences(kind):
+    def work(layer, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [3, 5, 1], enforce_sorted=False)
+        return trained(layer, lambda layer: nn.utils.rnn.pad_packed_sequence(layer(packed)[0])[0].sum(), sgd(layer), 2)
+
+    agree(work, kind(4, 3, 2, bidirectional=True), torch.randn(5, 3, 4), **CLOSE)
+
+
+def test_second_derivatives():
+    def work(model):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            first = torch.autograd.grad(model(), list(model.parameters()), create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), list(model.parameters()))
+
+    agree(work, Network().double())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout_again(reentrant):
+    block, x = Network(0.3).block.to(DEVICE), torch.randn(2, 5, 8, device=DEVICE, requires_grad=True)
+    gradients = []
+    for fn in block, lambda x: checkpoint(block, x, use_reentrant=reentrant):
+        torch.manual_seed(1)
+        x.grad = None
+        fn(x).sin().sum().backward()
+        gradients.append(x.grad)
+    same(*gradients)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_inference_paths_of_torchs_transformer(norm_first):
+    def work(encoder, x, padding, causal):
+        attention = encoder.layers[0].self_attn
+        padded = encoder(x, src_key_padding_mask=padding)[~padding]
+        return padded, encoder(x, causal, padding), attention(x, x, x, padding), attention(x, x, x, attn_mask=causal)
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first).eval()
+    masks = torch.arange(3) >= torch.tensor([[3], [2], [1]]), torch.ones(3, 3, dtype=torch.bool).triu(1)
+    with torch.no_grad():
+        agree(work, encoder, torch.randn(3, 3, 8), *masks, **CLOSE)
+
+
+def test_inference_mode_and_hooks():
+    model = Network().eval()
+    with torch.inference_mode():
+        agree(Network.forward, model, **CLOSE)
+    x = torch.ones(2, device=DEVICE, requires_grad=True)
+    x.register_hook(lambda g: g * 3)
+    (x * x).sum().backward()
+    assert x.grad.tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_lowers_products_and_keeps_losses_wide(dtype):
+    model = Network().to(DEVICE)
+    exact = model()
+    with torch.autocast(DEVICE, dtype):
+        hidden, loss = model.head(model.words.weight), model()
+        assert (hidden.dtype, hidden.softmax(-1).dtype, loss.dtype) == (dtype, torch.float32, torch.float32)
+    loss.backward()
+    assert {p.grad.dtype for p in model.parameters()} == {torch.float32}
+    same(loss, exact, rtol=0.03, atol=0)
+
+
+def test_a_grad_scaler_skips_a_step_that_overflows_and_grows_again():
+    def work(weight):
+        optimiser, scaler = torch.optim.SGD([weight.requires_grad_()], 0.5), torch.amp.GradScaler(weight.device.type, 4.0, growth_interval=2)
+        history = []
+        for factor in 1, torch.inf, 1, 1:
+            optimiser.zero_grad()
+            scaler.scale((weight * factor).sum()).backward()
+            scaler.step(optimiser)
+            scaler.update()
+            history.append((scaler.get_scale(), weight.detach().clone()))
+        return history
+
+    agree(work, torch.ones(2))
+
+
+@pytest.fixture
+def compile_():
+    torch._dynamo.reset()
+    return lambda fn, **options: torch.compile(fn, backend="tensorwire", fullgraph=True, **options)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_compiled_network_trains_as_on_the_cpu(compile_):
+    def work(model):
+        forward = compile_(model) if model.batch.device.type == DEVICE else model
+        return trained(model, lambda _: forward(), sgd(model))
+
+    agree(work, Network(), **CLOSE)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_compiled_call_is_one_instruction_at_any_size_with_fresh_draws(compile_, session):
+    def fn(x):
+        return functional.dropout(x.T.sin() * x.new_tensor([1.0, 2.0]), 0.5).T.reshape(-1) + torch.rand((), device=DEVICE)
+
+    compiled = compile_(fn, dynamic=True)
+    for columns in 30, 50:
+        x = torch.randn(2, columns, device=DEVICE)
+        torch.manual_seed(1)
+        first, second = compiled(x), compiled(x)
+        torch.manual_seed(1)
+        same([first, second], [fn(x), fn(x)])
+    before = next(session.ids)
+    compiled(x)
+    assert next(session.ids) == before + 2
+
+
+def test_a_graph_that_cannot_be_a_program_warns_once(compile_):
+    compiled, x = compile_(lambda x, y: x * y), torch.ones(2, device=DEVICE)
+    with pytest.warns(RuntimeWarning, match="op by op, because it takes a tensor on the CPU") as caught:
+        assert [compiled(x, torch.tensor(n)).tolist() for n in (2.0, 3.0)] == [[2, 2], [3, 3]]
+    assert len(caught) == 1
+    tw.synchronize()

@@ -1,0 +1,129 @@
+"""Views and writes alias exactly as they do on the CPU."""
+
+import random
+
+import pytest
+import torch
+
+from pytorch.beside import DEVICE, agree, same
+
+
+def a_view(draw, x):
+    axis, other = (draw.randrange(x.ndim) if x.ndim else 0 for _ in range(2))
+    size = x.shape[axis] if x.ndim else 1
+    start, step, width = draw.randrange(size), draw.choice([1, 1, 2, 3]), draw.randint(1, size)
+    order = draw.sample(range(x.ndim), x.ndim)
+    factor = draw.choice([n for n in range(1, size + 1) if size % n == 0])
+    return draw.choice(
+        [
+            lambda x: x[(slice(None),) * axis + (slice(start, start + width * step, step),)],
+            lambda x: x.select(axis, start),
+            lambda x: x.permute(order),
+            lambda x: x.unsqueeze(axis),
+            lambda x: x.view(-1),
+            lambda x: x.unflatten(axis, (factor, -1)),
+            lambda x: x.diagonal(start - 1, axis, other),
+            lambda x: x.unfold(axis, width, width + step - 1),
+            lambda x: x.view(torch.int32 if x.is_floating_point() else torch.float32),
+            lambda x: x.clone(),
+            lambda x: x.detach(),
+        ]
+    )
+
+
+def a_write(draw, x):
+    data = torch.randint(1, 99, x.shape, generator=torch.Generator().manual_seed(draw.randrange(999))).to(x.dtype)
+    positions = torch.tensor([draw.randrange(len(x))]) if x.ndim else ...
+    return draw.choice(
+        [
+            lambda x: x.add_(2),
+            lambda x: x.fill_(7),
+            lambda x: x.copy_(data),
+            lambda x: x.add_(data.to(x.device)),
+            lambda x: x.masked_fill_(data.to(x.device) > 50, 3),
+            lambda x: x.__setitem__(positions, 5),
+            lambda x: torch.neg(data.to(x.device), out=x),
+            lambda x: x.copy_(x.flip(-1)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_sequence_of_views_and_writes(seed):
+    draw = random.Random(seed)
+    root = torch.arange(draw.choice([60, 105, 120]), dtype=torch.float32).reshape(draw.choice([(3, -1), (5, -1, 3)]))
+    pairs = [(root, root.to(DEVICE))]
+    for _ in range(40):
+        near, far = draw.choice(pairs)
+        if draw.random() < 0.4:
+            write = a_write(draw, near)
+            write(near), write(far)
+            continue
+        view = a_view(draw, near)
+        try:
+            made = view(near)
+        except (RuntimeError, IndexError):
+            continue
+        if made.numel():
+            pairs.append((made, view(far)))
+    for near, far in pairs:
+        assert (far.stride(), far.storage_offset()) == (near.stride(), near.storage_offset())
+        same(far, near, rtol=0, atol=0)
+
+
+def test_overlapping_and_broadcast_views_are_read_but_not_written():
+    agree(lambda x: [x.unfold(1, 3, 1) + 0, x.as_strided((3, 3), (1, 2), 1) + 0, x[:, :1].expand(4, 7) * 2], torch.randn(4, 5))
+    with pytest.raises(RuntimeError, match="more than one element"):
+        torch.ones(3, 1, device=DEVICE).expand(3, 4).add_(1)
+
+
+def test_complex_parts_and_conjugates_alias():
+    def work(z):
+        z.real.mul_(2)
+        z.conj().imag[1:].add_(1)
+        z.conj()[0] = 1j
+        return z, z.conj() * z, z.conj() @ z.mH
+
+    agree(work, torch.randn(3, 2, dtype=torch.complex64))
+
+
+def test_resizing_keeps_elements_and_aliases():
+    def work(x):
+        first = x[:2]
+        x.resize_(3, 4)[1:] = 0
+        first += 1
+        return x, torch.add(x, 1, out=x.new_empty(0))
+
+    agree(work, torch.arange(6.0))
+
+
+def test_channels_last_keeps_its_strides():
+    x = torch.randn(2, 3, 4, 5)
+    far = x.to(DEVICE, memory_format=torch.channels_last)
+    assert far.is_contiguous(memory_format=torch.channels_last) and far.cpu().stride() == far.stride()
+    same(far, x)
+
+
+DTYPES = torch.bool, torch.uint8, torch.int8, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64])
+def test_promotion_is_pytorchs(dtype):
+    def work(x):
+        others = [x.new_ones(shape, dtype=other) * 3 for shape in ((), (3,)) for other in DTYPES[1:]]
+        others += [True, 3, 2.5, torch.tensor(2.5, dtype=torch.float64)]
+        others += [1j] * (dtype is not torch.float16)  # there is no complex32
+        return [fn(x, y) for y in others for fn in (torch.add, torch.mul, torch.div, torch.eq)], x.sum(), x.exp()
+
+    agree(work, torch.tensor([0, 1, 3]).to(dtype))
+
+
+def test_a_write_that_would_change_the_shape_or_the_kind_is_refused():
+    x = torch.ones(3, dtype=torch.int64, device=DEVICE)
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        x += 0.5
+    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+        x += x[:, None]
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(3)
+    assert x.tolist() == [1, 1, 1]
