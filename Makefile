@@ -7,7 +7,7 @@ PINS := pyproject.toml constraints.txt
 # The tests whose outcome depends on the kernels. They run again without ATen, and on a GPU.
 KERNEL_TESTS := $(addprefix tests/,ops gradients jit programs optimiser)
 
-.PHONY: setup demo test test-plain test-gpu conformance lint bench test-image
+.PHONY: setup demo test test-plain test-gpu conformance conformance-torch lint bench test-image
 
 setup: $(VENV)/.dev
 
@@ -37,7 +37,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q $(ARGS)
 
 test-plain: $(VENV)/.dev
-	$(BIN)/python -m pytest -q --kernels plain $(KERNEL_TESTS) tests/sdk tests/ecosystem tests/examples \
+	$(BIN)/python -m pytest -q --kernels plain $(KERNEL_TESTS) tests/sdk tests/pytorch tests/ecosystem tests/examples \
 		tests/test_doc_examples.py $(ARGS)
 
 lint: $(VENV)/.dev
@@ -84,7 +84,13 @@ $(ARRAY_API_CLONE):
 	git -C $@.part submodule update --quiet --init
 	mv $@.part $@
 
-conformance: $(VENV)/.conformance | $(ARRAY_API_TESTS)
+conformance-torch: $(VENV)/.conformance
+	$(BIN)/python tests/conformance/torch_samples.py
+	$(BIN)/python tests/conformance/torch_samples.py --kernels plain
+	$(BIN)/python -m pytest -q tests/conformance/real_models.py
+	$(BIN)/python -m pytest -q tests/conformance/real_models.py --kernels plain
+
+conformance: conformance-torch | $(ARRAY_API_TESTS)
 	cd $(ARRAY_API_TESTS) && ARRAY_API_TESTS_MODULE=tensorwire ARRAY_API_TESTS_VERSION=2025.12 \
 		$(BIN)/python -m pytest -q array_api_tests --derandomize --disable-deadline \
 		--xfails-file $(CURDIR)/tests/conformance/array-api-failures.txt $(ARGS)

@@ -45,6 +45,7 @@ class Setting:
     place: str
     xp: Any
     headline: dict[str, dict[str, float]]  # seconds, by job and then by who did it
+    pythons: Sequence[str]  # in which to look for peers
 
     @property
     def local(self) -> str:

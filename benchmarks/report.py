@@ -81,6 +81,10 @@ def write_kernels(kind: str, machine: str, rows: Sequence[Row | Comparison]) -> 
     _replace(f"{kind} kernels", machine, _comparisons(compared), _rows(others))
 
 
+def write_rows(section: str, machine: str, rows: Sequence[Row]) -> None:
+    _replace(section, machine, _rows(rows))
+
+
 def write_service(kind: str, machine: str, rows: Sequence[Row], headline: Headline) -> None:
     image = f"images/performance-{kind}.svg"
     (PAGE.parent / image).write_text(chart(headline), "utf-8")

@@ -96,6 +96,8 @@ def elementwise() -> Iterator[Trial]:
         yield from each("random_integers", "float32", 1, 2, shape=THIN.shape, low=0, high=9, dtype=dtype)
     yield from each("random_permutation", "float32", 1, 2, n=PRIME, dtype="int32")
     yield from each("dropout", FLOATS, TURNED, 1, 2, p=0.5)
+    yield from each("special", FLOATS, TURNED, function="gammaln")
+    yield from each("bitcast", MIXED, Operand((2 * PRIME,), "reversed"), dtype="bool")
     yield from each("increment", MIXED, TURNED, value=1)
 
 
@@ -164,7 +166,7 @@ def moving() -> Iterator[Trial]:
 def matrices() -> Iterator[Trial]:
     kinds = "float64 complex64"
     for x in Operand((503, 503), "definite"), Operand((50_021, 3, 3), "definite"):
-        yield from each("inv det slogdet cholesky qr", kinds, x)
+        yield from each("inv det slogdet cholesky qr lu_factor", kinds, x)
         yield from each("eigvalsh eigh svdvals svd cofactor eig eigvals", "float32", x)
         yield from each("pinv", "float32", x, 1e-6)
         yield from each("solve", kinds, x, x)

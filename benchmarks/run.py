@@ -45,10 +45,13 @@ SERVICE_JOBS = [
     *(sharing.fairness, reservations.reservations, cluster.principal_components),
     *(neighbours.quiet_user, processes.private_start, processes.kills, processes.many_users),
 ]
+# These load PyTorch, whose threads would disturb the others, so they come last and their module is imported only then.
+TORCH_JOBS = ["torch_small_ops", "torch_generation", "torch_training", "torch_far_away"]
 JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS}
 GROUPS = {
     "kernels": [*CONTESTS, *(job.__name__ for job in KERNEL_JOBS)],
     "service": [*(job.__name__ for job in SERVICE_JOBS), "peers"],
+    "pytorch": TORCH_JOBS,
 }
 
 
@@ -62,13 +65,13 @@ def add_peers(headline: dict[str, dict[str, float]], pythons: list[str]) -> None
             headline.setdefault(job, {})[f"{name} {found['version']}"] = seconds
 
 
-def run_job(name: str, place: tw.Place, headline: dict[str, dict[str, float]]) -> Iterator[Row]:
-    xp = np
+def run_job(name: str, place: tw.Place, headline: dict[str, dict[str, float]], pythons: list[str]) -> Iterator[Row]:
+    xp, job = np, JOBS.get(name) or getattr(importlib.import_module("pytorch_device"), name)
     if place.kind == "gpu":
         xp = importlib.import_module("cupy")
         xp.cuda.Device(place.ordinal).use()
     with serve(places=f"{place},cpu") as server, tw.connect(server.url):
-        yield from JOBS[name](Setting(server, place, xp, headline))
+        yield from job(Setting(server, place, xp, headline, pythons))
 
 
 def machine(place: tw.Place, *packages: str) -> str:
@@ -108,11 +111,12 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
-    place, headline = options.place, {}
+    place, headline, pythons = options.place, {}, list(filter(None, [sys.executable, options.peers_python]))
     chosen = {group: [name for name in names if name in options.jobs] for group, names in GROUPS.items()}
 
     def rows_of(group: str) -> list[Row]:
-        return [row for name in chosen[group] if name in JOBS for row in shown(run_job(name, place, headline))]
+        names = [name for name in chosen[group] if name in (*JOBS, *TORCH_JOBS)]
+        return [row for name in names for row in shown(run_job(name, place, headline, pythons))]
 
     with Arena(str(place), options.repeats, not options.no_plain) as arena:
         rows = [row for name in chosen["kernels"] if name in CONTESTS for row in shown(arena.run(CONTESTS[name]))]
@@ -122,9 +126,12 @@ def main() -> None:
         report.write_kernels(place.kind, machine(place, *packages), rows)
     rows = rows_of("service")
     if "peers" in options.jobs:
-        add_peers(headline, list(filter(None, [sys.executable, options.peers_python])))
+        add_peers(headline, pythons)
     if options.write and chosen["service"] == GROUPS["service"]:
         report.write_service(place.kind, machine(place), rows, headline)
+    rows = rows_of("pytorch")
+    if options.write and chosen["pytorch"] == TORCH_JOBS:
+        report.write_rows(f"{place.kind} pytorch", machine(place, "torch", "transformers"), rows)
 
 
 if __name__ == "__main__":

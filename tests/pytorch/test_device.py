@@ -22,7 +22,9 @@ def test_factories_and_printing():
     assert repr(torch.tensor([[1.5, 2]], device=DEVICE)) == "tensor([[1.5000, 2.0000]], device='tensorwire:0')"
     with torch.device(DEVICE):
         made = torch.arange(1, 2, 0.25), torch.full((2,), 3), torch.eye(2, 3), torch.linspace(0, 1, 3), torch.zeros(0)
-    same(made, (torch.arange(1, 2, 0.25), torch.full((2,), 3), torch.eye(2, 3), torch.linspace(0, 1, 3), torch.zeros(0)))
+    same(
+        made, (torch.arange(1, 2, 0.25), torch.full((2,), 3), torch.eye(2, 3), torch.linspace(0, 1, 3), torch.zeros(0))
+    )
     assert made[0].to("cpu", non_blocking=True).tolist() == [1, 1.25, 1.5, 1.75] and made[1][0].item() == 3
 
 
@@ -183,6 +185,8 @@ def test_tensors_cross_and_a_model_is_published_with_no_transfer(server):
 def test_a_data_loader_with_forked_workers_and_pinning():
     total = torch.zeros(3, device=DEVICE)
     data = torch.utils.data.TensorDataset(torch.arange(24.0).reshape(8, 3))
-    for (batch,) in torch.utils.data.DataLoader(data, 2, num_workers=2, pin_memory=True, multiprocessing_context="fork"):
+    for (batch,) in torch.utils.data.DataLoader(
+        data, 2, num_workers=2, pin_memory=True, multiprocessing_context="fork"
+    ):
         total += batch.to(DEVICE, non_blocking=True).sum(0)
     assert total.tolist() == [84, 92, 100]

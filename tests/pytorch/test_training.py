@@ -18,7 +18,9 @@ class Network(nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()
         pools = nn.MaxPool2d(2), nn.AvgPool2d(2)
-        self.images = nn.Sequential(nn.Conv2d(2, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), *pools, nn.GroupNorm(2, 8))
+        self.images = nn.Sequential(
+            nn.Conv2d(2, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), *pools, nn.GroupNorm(2, 8)
+        )
         self.words, self.norm, self.head = nn.Embedding(4, 8), nn.RMSNorm(8), nn.Linear(8, 3)
         self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout, "gelu", batch_first=True)
         self.register_buffer("batch", torch.randn(6, 2, 10, 10))
@@ -49,7 +51,9 @@ def test_a_network_trains_as_on_the_cpu_and_on_whole_kernels():
     model = Network().to(DEVICE)
     whole = "convolution attention max_pool2d avg_pool2d embedding"
     expected = {"linear", "cross_entropy", "normalize", "normalize_gradient"}
-    assert ops_of(lambda: model().backward()) >= expected | {n + end for n in whole.split() for end in ("", "_backward")}
+    assert ops_of(lambda: model().backward()) >= expected | {
+        n + end for n in whole.split() for end in ("", "_backward")
+    }
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -120,7 +124,10 @@ def test_autocast_lowers_products_and_keeps_losses_wide(dtype):
 
 def test_a_grad_scaler_skips_a_step_that_overflows_and_grows_again():
     def work(weight):
-        optimiser, scaler = torch.optim.SGD([weight.requires_grad_()], 0.5), torch.amp.GradScaler(weight.device.type, 4.0, growth_interval=2)
+        optimiser, scaler = (
+            torch.optim.SGD([weight.requires_grad_()], 0.5),
+            torch.amp.GradScaler(weight.device.type, 4.0, growth_interval=2),
+        )
         history = []
         for factor in 1, torch.inf, 1, 1:
             optimiser.zero_grad()
@@ -151,7 +158,9 @@ def test_a_compiled_network_trains_as_on_the_cpu(compile_):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_compiled_call_is_one_instruction_at_any_size_with_fresh_draws(compile_, session):
     def fn(x):
-        return functional.dropout(x.T.sin() * x.new_tensor([1.0, 2.0]), 0.5).T.reshape(-1) + torch.rand((), device=DEVICE)
+        return functional.dropout(x.T.sin() * x.new_tensor([1.0, 2.0]), 0.5).T.reshape(-1) + torch.rand(
+            (), device=DEVICE
+        )
 
     compiled = compile_(fn, dynamic=True)
     for columns in 30, 50:
@@ -171,3 +180,29 @@ def test_a_graph_that_cannot_be_a_program_warns_once(compile_):
         assert [compiled(x, torch.tensor(n)).tolist() for n in (2.0, 3.0)] == [[2, 2], [3, 3]]
     assert len(caught) == 1
     tw.synchronize()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_parameters_update_is_one_instruction_with_the_bits_of_the_plain_ops(session, dtype):
+    results = []
+    for foreach in True, False:
+        weights = [torch.linspace(-1, 1, size, dtype=dtype, device=DEVICE).requires_grad_() for size in (5, 40_000)]
+        optimiser, kept = torch.optim.AdamW(weights, 0.1, foreach=foreach), weights[1].detach().clone()
+        for _ in range(3):
+            sum(w.sin().sum() for w in weights).backward()
+            with tw.profile() as profile:
+                optimiser.step()
+        results.append([*weights, kept])
+        if foreach:
+            assert profile.op_events[0].name.startswith("fused") and weights[0]._version > 0
+    same(*results, rtol=0, atol=0)
+
+
+def test_a_step_on_gradients_that_failed_leaves_the_parameters():
+    table = nn.Embedding(3, 40_000).to(DEVICE)
+    before, optimiser = table.weight.detach().cpu(), torch.optim.SGD(table.parameters(), 0.1)
+    table(torch.tensor([7], device=DEVICE)).sum().backward()
+    optimiser.step()
+    with pytest.raises(IndexError):
+        torch.accelerator.synchronize()
+    same(table.weight.detach(), before)

@@ -17,16 +17,24 @@ def llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"repetition_penalty": 1.3, "cache_implementation": "static"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3}, {"repetition_penalty": 1.3, "cache_implementation": "static"}]
+)
 def test_generate_gives_pytorchs_tokens(options):
-    agree(lambda model, ids: model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=6, **options), llama(), IDS)
+    agree(
+        lambda model, ids: model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=6, **options),
+        llama(),
+        IDS,
+    )
 
 
 def test_sampling_in_bfloat16_follows_the_seed():
     model, found = llama().to(DEVICE, torch.bfloat16), []
     for seed in 1, 1, 2:
         torch.manual_seed(seed)
-        found.append(model.generate(IDS[1:].to(DEVICE), do_sample=True, top_k=20, top_p=0.95, max_new_tokens=8).tolist())
+        found.append(
+            model.generate(IDS[1:].to(DEVICE), do_sample=True, top_k=20, top_p=0.95, max_new_tokens=8).tolist()
+        )
     assert found[0] == found[1] != found[2]
 
 

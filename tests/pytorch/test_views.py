@@ -72,7 +72,10 @@ def test_a_random_sequence_of_views_and_writes(seed):
 
 
 def test_overlapping_and_broadcast_views_are_read_but_not_written():
-    agree(lambda x: [x.unfold(1, 3, 1) + 0, x.as_strided((3, 3), (1, 2), 1) + 0, x[:, :1].expand(4, 7) * 2], torch.randn(4, 5))
+    agree(
+        lambda x: [x.unfold(1, 3, 1) + 0, x.as_strided((3, 3), (1, 2), 1) + 0, x[:, :1].expand(4, 7) * 2],
+        torch.randn(4, 5),
+    )
     with pytest.raises(RuntimeError, match="more than one element"):
         torch.ones(3, 1, device=DEVICE).expand(3, 4).add_(1)
 

@@ -12,6 +12,7 @@ import tensorwire as tw
 from relay import DOWN, UP, Relay
 from servers import serve
 from surviving.harness import noise, status, until
+from tensorwire.core import transfer
 
 MIB = 1 << 20
 
@@ -75,6 +76,16 @@ def test_cuts_in_uploads_and_downloads(relay, relayed):
         assert np.array_equal(x.numpy(), data + 1)
     gc.collect()  # the errors of a cut are cycles, which can hold the frames that they came through
     assert (relay.cuts, relayed.stats().bytes) == (48, data.nbytes)
+
+
+def test_uploads_that_nobody_waits_for_survive_cuts_and_changes_to_their_arrays(relay, relayed):
+    data, total = np.zeros(MIB // 4), tw.zeros(MIB // 4)
+    relay.cut_randomly(seed=2, count=8, longest=9 * MIB)
+    for n in range(1, 13):
+        data[:] = n
+        total += tw.Tensor(transfer.upload_ahead(relayed, data, total._value.spec))
+        data[:] = -1
+    assert (total.min().item(), total.max().item()) == (78, 78) and relay.cuts > 2
 
 
 def test_an_upload_whose_reply_is_lost_is_stored_once(relay, relayed):

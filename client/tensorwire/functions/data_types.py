@@ -8,7 +8,7 @@ import numpy as np
 from tensorwire.functions.arguments import Operand, tensor
 from tensorwire.functions.creation import asarray
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.rules import gradient, refuse_gradient
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, brief
@@ -103,3 +103,6 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         return WEAK[type(x)].promotes_as if type(x) in WEAK else _dtype_of(x)
 
     return dtypes.promote(*map(promotes_as, arrays_and_dtypes))
+
+
+refuse_gradient("bitcast", "it serves the PyTorch device, whose gradients are PyTorch's own")

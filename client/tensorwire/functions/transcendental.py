@@ -8,7 +8,7 @@ from tensorwire.functions.arithmetic import divide, square
 from tensorwire.functions.logic import isnan, where
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.rules import gradient, refuse_gradient
 
 
 def sqrt(x: Operand, /) -> Tensor:
@@ -211,3 +211,6 @@ def erf(x: Operand, /) -> Tensor:
 
 
 gradient("erf", lambda g, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))
+
+
+refuse_gradient("special", "it serves the PyTorch device, whose gradients are PyTorch's own")

@@ -9,7 +9,7 @@ from tensorwire.functions.creation import eye, zeros_like
 from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.rules import gradient, joint_gradient
+from tensorwire.tensor.rules import gradient, joint_gradient, refuse_gradient
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
@@ -62,3 +62,6 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     if n == 1:
         return apply("assign", x)
     return result.astype(x.dtype) if x.dtype in dtypes.HALVES else result
+
+
+refuse_gradient("lu_factor", "it serves the PyTorch device, whose gradients are PyTorch's own")

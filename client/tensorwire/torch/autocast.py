@@ -12,7 +12,7 @@ from tensorwire.torch import backend
 from tensorwire.torch.table import ATEN, overload, translates
 
 _KEY = "AutocastPrivateUse1"
-_WITHOUT = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_WITHOUT = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 _LOWERED = """
     addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input convolution einsum gru_cell linalg_multi_dot linalg_vecdot linear

@@ -1,4 +1,4 @@
-"""All that rests on PyTorch's experimental interface for a device written in Python: registering it, and making tensors.
+"""All that rests on PyTorch's experimental interface for a device in Python: registering it, and making tensors.
 
 A tensor here is a plain `torch.Tensor` whose storage has a size and an address, but no memory.
 """
@@ -15,6 +15,7 @@ from torch.utils import backend_registration
 NAME = "tensorwire"
 KEY = "PrivateUse1"
 _EXTERNAL_DEVICE = 12  # DLPack's number for it
+_FIRST = torch.device("privateuseone", 0)  # by its name before it is registered
 _create = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
 _set = torch.ops.aten.set_.source_Storage_storage_offset
@@ -41,6 +42,7 @@ def resize_storage(storage: Any, nbytes: int, index: int) -> None:
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int, index: int, value: object) -> torch.Tensor:
     """A contiguous one, with `value` on its storage."""
+    storage: Any
     if index:
         storage = _storage_at(0, device_at(index), 0)
         resize_storage(storage, nbytes, index)
@@ -49,8 +51,8 @@ def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int, index: i
         tensor = _create(shape, dtype)
         storage = tensor.untyped_storage()
         if nbytes:
-            storage._swap_data_ptr_(_storage_at(id(storage) << 16, device_at(0), nbytes))
-    storage.value = value  # type: ignore[attr-defined]
+            storage._swap_data_ptr_(_storage_at(id(storage) << 16, _FIRST, nbytes))
+    storage.value = value
     return tensor
 
 
@@ -61,7 +63,7 @@ def _template(index: int, dtype: torch.dtype) -> torch.Tensor:
     address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )(capsule, b"dltensor")
-    (ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p))[:] = _EXTERNAL_DEVICE, index
+    (ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p))[:] = [_EXTERNAL_DEVICE, index]
     with torch.inference_mode(False):
         return torch.utils.dlpack.from_dlpack(capsule).view(dtype)
 
@@ -80,3 +82,8 @@ def metadata_kernel(op: Any) -> Any:
 def composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the op as PyTorch composes it of others, although the device has a kernel for it."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def looped(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an op on lists by PyTorch's own loop over them, although the device has a kernel for it."""
+    return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

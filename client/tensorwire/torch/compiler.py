@@ -64,7 +64,8 @@ class _Program:
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if not self._results:
             return self._outputs
-        operands = [*(Ours(x) for x in args if isinstance(x, Value)), *self._captured, *KEYS.take(self._draws)]
+        operands: list[Any] = [Ours(x) for x in args if isinstance(x, Value)]
+        operands += [*self._captured, *KEYS.take(self._draws)]
         session = self._session
         with torch_errors():
             draft = self._runner.draft(session, session.places[0], self._params, operands, self._results)
@@ -80,7 +81,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[
     def program_for(args: list[Any]) -> _Program | str:
         if any(isinstance(x, Tensor) for x in args):
             return "it takes a tensor on the CPU"
-        key = tuple([(x.owner, x.spec) if isinstance(x, Value) else (type(x), x) for x in args])
+        key: Any = tuple([(x.owner, x.spec) if isinstance(x, Value) else (type(x), x) for x in args])
         if (found := programs.get(key)) is None:
             try:
                 found = programs.put(key, _Program(module, args))

@@ -63,8 +63,10 @@ def sink_for(operands: Sequence[Operand]) -> Sink:
 
 
 @functools.cache
-def _for_torch(kind: type[TensorwireError]) -> type[TensorwireError]:
-    theirs = {OutOfMemoryError: torch.OutOfMemoryError, LinAlgError: torch.linalg.LinAlgError}.get(kind, RuntimeError)
+def _for_torch(kind: Any) -> Any:
+    theirs = {OutOfMemoryError: torch.OutOfMemoryError, LinAlgError: vars(torch.linalg)["LinAlgError"]}.get(
+        kind, RuntimeError
+    )
     if issubclass(kind, theirs):
         return kind
     return type(kind.__name__, (kind, theirs), {"__module__": "tensorwire"}, code=kind.code, status=kind.status)
@@ -76,7 +78,8 @@ def torch_errors() -> Iterator[None]:
     try:
         yield
     except TensorwireError as error:
-        raise _for_torch(type(error))(str(error)) from None
+        kind: Any = type(error)
+        raise _for_torch(kind)(str(error)) from None
 
 
 def emit_all(name: str, *operands: Operand, **attrs: Any) -> list[Value]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tensorwire.torch import backend, device
+from tensorwire.torch.storage import value_in
 from tensorwire.torch.table import ATEN
 
 _ACCELERATOR = (
@@ -23,7 +24,9 @@ def _clone_storage(storage: Any) -> Any:
     """For `deepcopy`. A value never changes, so both may hold it."""
     if not _is_remote(storage):
         return _clone(storage)
-    return backend.new_tensor((0,), torch.uint8, storage.nbytes(), storage.device.index, storage.value).untyped_storage()
+    return backend.new_tensor(
+        (0,), torch.uint8, storage.nbytes(), storage.device.index, value_in(storage)
+    ).untyped_storage()
 
 
 def _move_storage(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:

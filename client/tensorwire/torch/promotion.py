@@ -54,7 +54,7 @@ def is_number(x: Any) -> bool:
 
 
 def operand(x: Any, dtype: torch.dtype) -> Operand:
-    return number(x, dtype) if is_number(x) else cast(read(x), dtype)  # type: ignore[no-any-return]
+    return number(x, dtype) if is_number(x) else cast(read(x), dtype)
 
 
 def as_value(x: Any, dtype: torch.dtype, near: Tensor) -> Value:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tensorwire.core.recording import Recording
+from tensorwire.core.session import Remote
 from tensorwire.core.sink import Operand, Sink, Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import broadcast, emit, make, reshape, sink_for, torch_errors
+from tensorwire.torch.promises import Promise, keep_all
 from tensorwire.torch.strides import Route, Shape, route
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import OPERAND
@@ -48,23 +50,30 @@ def wrap(value: Value) -> Tensor:
     return backend.new_tensor(spec.shape, THEIRS[spec.dtype], spec.nbytes, index, value)
 
 
+def value_in(storage: Any) -> Value:
+    if type(storage.value) is Promise:
+        keep_all()
+    return storage.value  # type: ignore[no-any-return]
+
+
 def held(x: Tensor) -> Value:
     """What its storage holds, which tells its session and place."""
-    try:
-        return x.untyped_storage().value  # type: ignore[attr-defined, no-any-return]
-    except AttributeError:
+    if not hasattr(storage := x.untyped_storage(), "value"):
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but found at least two devices, tensorwire and {x.device}!"
-        ) from None
+        )
+    return value_in(storage)
+
+
+def fills(x: Tensor, value: Value) -> bool:
+    """Whether it is just the value that its storage holds."""
+    spec = value.spec
+    return x.shape == spec.shape and x.dtype is _REAL.get(spec.dtype) and x.is_contiguous() and not x.is_neg()
 
 
 def read(x: Tensor) -> Value:
-    value: Any = getattr(x.untyped_storage(), "value", None)
-    if value is not None and type(value) is not Blank:
-        spec = value.spec
-        if x.shape == spec.shape and x.dtype is _REAL.get(spec.dtype) and x.is_contiguous() and not x.is_neg():
-            return value  # type: ignore[no-any-return]
-    return _read_view(x)
+    value = getattr(x.untyped_storage(), "value", None)
+    return value if (type(value) is Remote or type(value) is Value) and fills(x, value) else _read_view(x)
 
 
 def _read_view(x: Tensor) -> Value:

@@ -1,6 +1,7 @@
 """A view's offset, sizes and strides as ordinary slicing and permuting ops on the value that its storage holds."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ def _grid(total: int, axes: list[Axis]) -> Shape:
     pitches = [total]
     for stride, _ in [*axes, (1, 1)]:
         pitches.append(math.gcd(pitches[-1], stride))
-    return tuple(outer // inner for outer, inner in zip(pitches, pitches[1:]) if outer > inner)
+    return tuple(outer // inner for outer, inner in itertools.pairwise(pitches) if outer > inner)
 
 
 def _slices(grid: Shape, offset: int, axes: list[Axis]) -> tuple[tuple[Any, ...], Shape] | None:

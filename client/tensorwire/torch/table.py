@@ -74,7 +74,7 @@ def ends_in(names: str) -> Callable[[_F], _F]:
     def decorate(fn: _F) -> _F:
         def plain(*args: Any, **kwargs: Any) -> Tensor:
             name, operands, attrs = fn(*args, **kwargs)
-            return wrap(emit(name, *operands, **attrs))
+            return wrap(emit(name, *operands, **attrs) if attrs else emit(name, *operands))
 
         def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             update(x, *fn(x, *args, **kwargs))
@@ -154,7 +154,9 @@ def _inputs(op: Any) -> list[tuple[str, str]]:
 
 def _plain_form(op: Any) -> tuple[Any, Kernel] | None:
     name = op._schema.name.partition("::")[2]
-    packet = getattr(torch.ops.aten, name.removesuffix("_") if not name.endswith("__") else name.replace("i", "", 1), None)
+    packet = getattr(
+        torch.ops.aten, name.removesuffix("_") if not name.endswith("__") else name.replace("i", "", 1), None
+    )
     for form in (getattr(packet, each) for each in packet.overloads()) if packet else ():
         if not form._schema.is_mutable and _inputs(form) == _inputs(op) and _is_dispatched(form):
             composite = form if _has(form, "CompositeImplicitAutograd") else None

@@ -101,7 +101,8 @@ class Partition(Generic[Name]):
         """The op's group, which has taken in those of the `makers` that fit. The others have been closed."""
         plan, kernel = node.plan, node.plan.kernel
         assert kernel is not None
-        own, group = kernel.space, _Open[Name](plan.backend, kernel.space, [], {}, {})
+        own = kernel.space
+        group: _Open[Name] = _Open(plan.backend, own, [], {}, {})
         group.reductions = int(own is not None and bool(own.reduced))
         group.costly = int(not kernel.cheap)
         left_out = [maker for maker in makers if not self._absorb(group, maker, node)]

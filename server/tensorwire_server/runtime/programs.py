@@ -53,6 +53,10 @@ class Executable:
         taken = {step.inputs[n] for step in self._steps for ns in step.plan.donors for n in step.spare.intersection(ns)}
         taken.update(self._results)
         self.only_reads = [param not in taken for param in self._params]  # such an input needs no share
+        # One loop fails before it writes, if at all.
+        self.is_one_loop = (
+            len(self._steps) == 1 and self._steps[0].plan.into is not None and self._steps[0].plan.kernel is None
+        )
 
     def run(
         self, executor: Executor, inputs: list[Cell], lent: Collection[Cell] = (), journal: Journal | None = None
@@ -170,7 +174,8 @@ class Defined:
                 raise ProtocolError(f"{call.name} takes tensors, not a program")
             executable = Executable(executor.planner, bind_run(self.block, call, key[1:]))
             self._bindings.put(key, executable)
-        replaced = [n for n, is_replaced in last_reads.items() if is_replaced]
+        may_fail_later = journal is not None or not executable.is_one_loop
+        replaced = [n for n, is_replaced in last_reads.items() if is_replaced and may_fail_later]
         written = {inputs[n] for n in replaced}  # if one is read under another name too, its share count must show it
         shares = [
             cell if only_read and cell not in written else cell.share()

@@ -7,7 +7,7 @@ from ops import plain_nn
 from ops.cases.table import among, axes, axis, case, flag, floating, inexact, one
 from sample_arrays import NUMPY_DTYPES
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
-from tensorwire_shared.ops.elementwise import UFUNCS
+from tensorwire_shared.ops.elementwise import SPECIAL_FUNCTIONS, UFUNCS
 
 # Creation. With no input, `dtype` is set to each in turn.
 case("zeros ones", lambda d: ([], {"shape": d.shape()}))
@@ -205,3 +205,18 @@ case("isin", lambda d: ([d.array(special=True), d.array(mixed=True)], {"invert":
 case("nonzero", one(1))
 case("unique_values", one(), lambda x: np.unique(x, equal_nan=False))
 case("unique_all", one())
+
+
+def special_call(d):
+    function = d.pick(*SPECIAL_FUNCTIONS)
+    x = d.array()
+    return [x, d.array(d.broadcastable(x.shape))][: SPECIAL_FUNCTIONS[function]], {"function": function}
+
+
+def bitcast(x, dtype):
+    data = x.copy().view("uint8")
+    return data != 0 if dtype == "bool" else data.view(dtype)
+
+
+case("special", special_call, lambda *xs, function: getattr(special, function)(*xs), kinds="f")
+case("bitcast", lambda d: ([d.array((d.size(),))], {"dtype": d.pick("bool", "uint8", "int32", "int64")}), bitcast)

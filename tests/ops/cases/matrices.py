@@ -1,6 +1,7 @@
 """Linear algebra and Fourier transforms."""
 
 import numpy as np
+import scipy.linalg
 
 from ops.cases.table import among, case, flag, inexact, one
 
@@ -91,3 +92,24 @@ def transform_call(d):
 
 case("fftn ifftn irfftn", transform_call, module=np.fft)
 case("rfftn", transform_call, module=np.fft, kinds="biuf")
+
+
+def lu_factor(x):
+    x = inexact(x)
+    factors, pivots = x.copy(), np.zeros((*x.shape[:-2], min(x.shape[-2:])), "int32")
+    for index in np.ndindex(x.shape[:-2]) if x.size else ():
+        factors[index], pivots[index] = scipy.linalg.lu_factor(x[index])
+    return factors, pivots
+
+
+def rebuilt_lu(factors, pivots):
+    """Equal candidates for a pivot may be told apart by rounding."""
+    rank = pivots.shape[-1]
+    x = (np.tril(factors[..., :rank], -1) + np.eye(factors.shape[-2], rank)) @ np.triu(factors[..., :rank, :])
+    for *index, row in reversed(list(np.ndindex(pivots.shape))):
+        rows = [row, pivots[*index, row]]
+        x[*index][rows] = x[*index][rows[::-1]]
+    return (x,)
+
+
+case("lu_factor", one(2, False), lu_factor, canonical=rebuilt_lu, scale=10)

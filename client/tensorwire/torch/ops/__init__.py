@@ -6,6 +6,7 @@ from tensorwire.torch.ops import (  # noqa: F401
     creation,
     elementwise,
     fft,
+    foreach,
     images,
     indexing,
     layers,

@@ -41,7 +41,7 @@ def _chosen(tensors: Any, wanted: Any) -> list[Tensor]:
 
 def _shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     others = [(*x.shape[:-3], 1) if rest[-1] else x.shape[:-2] for x in (key, value)]
-    rows = *torch.broadcast_shapes(query.shape[:-2], *others), query.shape[-2]  # type: ignore[no-untyped-call]
+    rows = *torch.broadcast_shapes(query.shape[:-2], *others), query.shape[-2]
     return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=working(query.dtype))
 
 
@@ -95,7 +95,9 @@ def _scaled_dot_product_attention(
     if 0 in (query.numel(), key.numel(), value.numel()) or (dropout_p and torch.compiler.is_compiling()):
         return _in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     seed, scale = KEYS.take(1) if dropout_p else (), 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    return torch.ops.tensorwire.attention(query, key, value, attn_mask, seed, dropout_p, is_causal, scale, enable_gqa)[0]
+    return torch.ops.tensorwire.attention(query, key, value, attn_mask, seed, dropout_p, is_causal, scale, enable_gqa)[
+        0
+    ]
 
 
 for _key in backend.KEY, f"Autograd{backend.KEY}":

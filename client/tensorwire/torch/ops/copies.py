@@ -12,7 +12,7 @@ from tensorwire.tensor import foreign
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, emit, torch_errors
 from tensorwire.torch.ops.creation import blank
-from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, ours, read, write
+from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, ours, read, value_in, write
 from tensorwire.torch.strides import contiguous_strides
 from tensorwire.torch.table import ATEN, overload, register, translates
 from tensorwire_shared import dtypes
@@ -88,7 +88,7 @@ def _extent(offset: int, shape: Any, strides: Any) -> int:
 
 
 def _grow(storage: Any, dtype: torch.dtype, count: int) -> None:
-    old, nbytes = storage.value, count * dtype.itemsize
+    old, nbytes = value_in(storage), count * dtype.itemsize
     if nbytes <= old.spec.nbytes:
         return
     if type(old) is Blank or not old.spec.size:
@@ -140,7 +140,7 @@ def _resize(x: Tensor, shape: list[int], *, memory_format: Any = None) -> Tensor
         return x
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
     storage: Any = x.untyped_storage()
-    if not storage.value.spec.size and not x.storage_offset():
+    if not value_in(storage).spec.size and not x.storage_offset():
         storage.value = Blank(spec_of(tuple(shape), ours(x.dtype), storage.value.spec.place), storage.value.owner)
         backend.resize_storage(storage, math.prod(shape) * x.itemsize, x.device.index)
     return _set(x, storage, int(x.storage_offset()), shape, strides)

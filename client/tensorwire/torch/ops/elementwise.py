@@ -28,7 +28,14 @@ _INEXACT = """
 """
 _SAME = {"abs": "abs", "neg": "negative", "bitwise_not": "bitwise_invert", "relu": "relu", "_conj_physical": "conj"}
 _TESTS = {"isnan": "isnan", "isinf": "isinf", "signbit": "signbit", "logical_not": "logical_not"}
-_COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+_COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
 _BINARY = {
     "mul.Tensor mul.Scalar": "multiply",
     "maximum": "maximum",
@@ -194,7 +201,9 @@ def _fmod(x: Tensor, y: Any) -> Last:
 @ends_in("div.Tensor_mode div.Scalar_mode")
 def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Last:
     if rounding_mode not in (None, "floor", "trunc"):
-        raise RuntimeError(f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}")
+        raise RuntimeError(
+            f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
+        )
     if rounding_mode != "trunc":
         return "floor_divide" if rounding_mode else "divide", pair(x, y, to_inexact=not rounding_mode), {}
     first, second = pair(x, y)
@@ -208,7 +217,11 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Last:
 def _round(x: Tensor, *, decimals: int) -> Last:
     forth, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     power = 10.0 ** abs(decimals)
-    return "astype", [emit(back, emit("round", emit(forth, operand(x, working(x.dtype)), power)), power)], {"dtype": ours(x.dtype)}
+    return (
+        "astype",
+        [emit(back, emit("round", emit(forth, operand(x, working(x.dtype)), power)), power)],
+        {"dtype": ours(x.dtype)},
+    )
 
 
 @ends_in("gelu")

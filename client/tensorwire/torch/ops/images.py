@@ -28,7 +28,9 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
 @translates("convolution_backward", hot=True)
 def _convolution_backward(g: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Any:
     wanted = tuple(options[-1])
-    found = iter(emit_all("convolution_backward", read(g), read(x), read(weight), gradients=wanted, **_geometry(options)))
+    found = iter(
+        emit_all("convolution_backward", read(g), read(x), read(weight), gradients=wanted, **_geometry(options))
+    )
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
@@ -67,7 +69,9 @@ def batched(x: Tensor, rank: int) -> Value:
 
 
 def _adaptive_mean(x: Tensor, size: list[int]) -> Value:
-    return reshape(emit("interpolate", batched(x, len(size)), size=tuple(size), mode="area"), [*x.shape[: -len(size)], *size])
+    return reshape(
+        emit("interpolate", batched(x, len(size)), size=tuple(size), mode="area"), [*x.shape[: -len(size)], *size]
+    )
 
 
 def _adaptive_mean_backward(rank: int, g: Tensor, x: Tensor) -> Value:

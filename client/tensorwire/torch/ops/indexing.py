@@ -10,7 +10,7 @@ from tensorwire.torch.emitting import emit, emit_all, make, reshape
 from tensorwire.torch.ops.copies import upload
 from tensorwire.torch.ops.reductions import lifted
 from tensorwire.torch.ops.scans import combined_at
-from tensorwire.torch.promotion import as_value, is_number, operand
+from tensorwire.torch.promotion import as_value, is_number, number, operand
 from tensorwire.torch.storage import held, read, wrap
 from tensorwire.torch.strides import WHOLE
 from tensorwire.torch.table import Last, ends_in, translates
@@ -124,7 +124,9 @@ ends_in("scatter_add")(lambda *args: _scattered("scatter_add", *args))
 
 
 @translates("scatter_reduce.two")
-def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True) -> Tensor:
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
     if not index.numel():
         return x.clone()
     if not include_self:
@@ -157,7 +159,9 @@ def _at_slices(name: str, x: Tensor, dim: int, index: Tensor, source: Any) -> La
     if not is_number(source) and source.ndim and source.size(dim) != index.numel():
         raise IndexError(f"there are {index.numel()} indices for {source.size(dim)} slices")
     operands = [lifted(x), _stored(x, source), reshape(_positions(index, x, dim), [index.numel()])]
-    return (name, operands, {"index": key}) if x.ndim else ("reshape", [emit(name, *operands, index=key)], {"shape": ()})
+    return (
+        (name, operands, {"index": key}) if x.ndim else ("reshape", [emit(name, *operands, index=key)], {"shape": ()})
+    )
 
 
 ends_in("index_copy")(lambda *args: _at_slices("setitem", *args))
@@ -165,7 +169,7 @@ ends_in("index_copy")(lambda *args: _at_slices("setitem", *args))
 
 @ends_in("index_add")
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Last:
-    return _at_slices("scatter_add", x, dim, index, source if alpha == 1 else source * operand(alpha, x.dtype))
+    return _at_slices("scatter_add", x, dim, index, source if alpha == 1 else source * number(alpha, x.dtype))
 
 
 @translates("index_fill_.int_Scalar index_fill_.int_Tensor")

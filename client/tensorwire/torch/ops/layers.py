@@ -32,17 +32,21 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value | Te
 @translates("linear_backward", hot=True)
 def _linear_backward(x: Tensor, g: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
     outputs, inputs, rows = weight.shape[:-1].numel(), x.shape[-1], x.shape[:-1].numel()
-    flat, for_x, for_weight = reshape(read(g), [rows, outputs]), None, None
+    value, for_x, for_weight = reshape(read(g), [*x.shape[:-1], outputs]), None, None
+    if x.is_complex():
+        x, weight = x.conj(), weight.conj()
     if wanted[0]:
-        for_x = reshape(emit("matmul", flat, reshape(read(weight.conj()), [outputs, inputs])), x.shape)
+        for_x = emit("matmul", value, reshape(read(weight), [outputs, inputs]))
     if wanted[1]:
-        turned = emit("permute_dims", flat, axes=(1, 0))
-        for_weight = reshape(emit("matmul", turned, reshape(read(x.conj()), [rows, inputs])), weight.shape)
-    return for_x, for_weight, read(g) if wanted[2] else None  # autograd sums that to the bias's shape
+        turned = emit("permute_dims", reshape(value, [rows, outputs]), axes=(1, 0))
+        for_weight = reshape(emit("matmul", turned, reshape(read(x), [rows, inputs])), weight.shape)
+    return for_x, for_weight, reshape(value, g.shape) if wanted[2] else None  # autograd sums that to the bias's shape
 
 
 @translates("embedding", hot=True)
-def _embedding(weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False) -> Value:
+def _embedding(
+    weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Value:
     return emit("embedding", read(ids), read(weight))
 
 
@@ -101,7 +105,9 @@ OWN.define("cross_entropy_backward(Tensor g, Tensor logits, Tensor labels, int r
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, reduction: int, ignored: int) -> Tensor:
-    return wrap(emit("cross_entropy", read(logits), read(labels), reduction=_REDUCTIONS[reduction], ignore_index=ignored))
+    return wrap(
+        emit("cross_entropy", read(logits), read(labels), reduction=_REDUCTIONS[reduction], ignore_index=ignored)
+    )
 
 
 def _cross_entropy_backward(g: Tensor, logits: Tensor, labels: Tensor, reduction: int, ignored: int) -> Tensor:

@@ -15,7 +15,9 @@ from tensorwire.torch.table import gradients_through, translates
 def check_dtypes(*tensors: Tensor | None) -> None:
     found = {x.dtype for x in tensors if x is not None}
     if len(found) > 1:
-        raise RuntimeError(f"expected the operands to have the same dtype, but got {' and '.join(sorted(map(str, found)))}")
+        raise RuntimeError(
+            f"expected the operands to have the same dtype, but got {' and '.join(sorted(map(str, found)))}"
+        )
 
 
 def _product(ranks: tuple[int, int], x: Tensor, y: Tensor) -> Value:
@@ -94,7 +96,9 @@ def _triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitria
 
 
 @translates("triangular_solve")
-def _old_triangular(b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False) -> Any:
+def _old_triangular(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
     found = _triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular)
     return found, a.expand(*found.shape[:-2], -1, -1).clone()
 

@@ -1,4 +1,4 @@
-"""The norms. Each is `normalize` over some axes, and PyTorch keeps the inverse deviation where that gives a variance."""
+"""The norms, each as `normalize` over some axes. That gives a variance, where PyTorch keeps the inverse deviation."""
 
 from typing import Any
 
@@ -26,7 +26,16 @@ def _normalize(x: Value, weight: Operand, bias: Operand, axes: Axes, eps: float,
 
 def _sums(g: Value, x: Value, mean: Value, factor: Value, axes: Axes, centred: bool = True) -> list[Value]:
     """The gradient of `x`, the sums of `g` times the normalised `x`, and those of `g`."""
-    return emit_all("normalize_gradient", g, x, mean, emit("pow", emit("reciprocal", factor), 2), axis=axes, eps=0.0, centred=centred)
+    return emit_all(
+        "normalize_gradient",
+        g,
+        x,
+        mean,
+        emit("pow", emit("reciprocal", factor), 2),
+        axis=axes,
+        eps=0.0,
+        centred=centred,
+    )
 
 
 def _gradients(
@@ -48,7 +57,11 @@ def _summed(g: Value | None, axes: Axes, like: Tensor | None, x: Tensor) -> Valu
 
 
 def _last_axes(x: Tensor, shape: list[int], *parameters: Tensor | None) -> Axes:
-    if not shape or list(x.shape[-len(shape) :]) != shape or any(p is not None and list(p.shape) != shape for p in parameters):
+    if (
+        not shape
+        or list(x.shape[-len(shape) :]) != shape
+        or any(p is not None and list(p.shape) != shape for p in parameters)
+    ):
         raise RuntimeError(f"Given normalized_shape={shape}, expected the input and its parameters to end in it")
     return tuple(range(x.ndim - len(shape), x.ndim))
 
@@ -78,12 +91,16 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Any, eps: float | None) -> tu
 @translates("_fused_rms_norm_backward", hot=True)
 def _rms_norm_backward(g: Tensor, x: Tensor, shape: list[int], factor: Tensor, weight: Any, wanted: list[bool]) -> Any:
     axes, statistics = _last_axes(x, shape), (read(torch.zeros_like(factor)), read(factor))
-    for_x, for_weight, _ = _gradients(read(g), read(x), _shaped(weight, shape), statistics, axes, [*wanted, False], False)
+    for_x, for_weight, _ = _gradients(
+        read(g), read(x), _shaped(weight, shape), statistics, axes, [*wanted, False], False
+    )
     return for_x, _summed(for_weight, tuple(range(axes[0])), weight, x)
 
 
 @translates("native_group_norm", hot=True)
-def _group_norm(x: Tensor, weight: Any, bias: Any, batch: int, channels: int, size: int, groups: int, eps: float) -> Any:
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, size: int, groups: int, eps: float
+) -> Any:
     column = groups, channels // groups, 1
     split = _shaped(x, (batch, *column[:2], size))
     out, mean, factor, _ = _normalize(split, _shaped(weight, column), _shaped(bias, column, 0), (2, 3), eps)
@@ -93,9 +110,14 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, batch: int, channels: int, si
 @translates("native_group_norm_backward", hot=True)
 def _group_norm_backward(g: Tensor, x: Tensor, mean: Tensor, factor: Tensor, weight: Any, *sizes: Any) -> Any:
     batch, channels, size, groups, wanted = sizes
-    split, statistics = (batch, groups, channels // groups, size), [_shaped(s, (batch, groups, 1, 1)) for s in (mean, factor)]
+    split, statistics = (
+        (batch, groups, channels // groups, size),
+        [_shaped(s, (batch, groups, 1, 1)) for s in (mean, factor)],
+    )
     column = _shaped(weight, (*split[1:3], 1))
-    for_x, *rest = _gradients(_shaped(g, split), _shaped(x, split), column, (statistics[0], statistics[1]), (2, 3), wanted)
+    for_x, *rest = _gradients(
+        _shaped(g, split), _shaped(x, split), column, (statistics[0], statistics[1]), (2, 3), wanted
+    )
     totals = (_summed(each, (0, 3), weight, x) for each in rest)
     return for_x and reshape(for_x, x.shape), *(total and reshape(total, [channels]) for total in totals)
 
@@ -117,7 +139,9 @@ def _batch_norm(
     if not training:
         factor = emit("multiply", _running_factor(running_var, column, eps), _shaped(weight, column))
         out = emit("multiply", emit("subtract", cast(read(x), wide), _shaped(running_mean, column)), factor)
-        return cast(emit("add", out, _shaped(bias, column, 0)), x.dtype), *(x.new_empty(0, dtype=wide) for _ in range(2))
+        return cast(emit("add", out, _shaped(bias, column, 0)), x.dtype), *(
+            x.new_empty(0, dtype=wide) for _ in range(2)
+        )
     out, *statistics = _normalize(read(x), _shaped(weight, column), _shaped(bias, column, 0), axes, eps)
     mean, factor, variance = (reshape(each, column[1:2]) for each in statistics)
     if running_mean is not None:
@@ -129,7 +153,9 @@ def _batch_norm(
     return out, mean, factor
 
 
-translates("_native_batch_norm_legit.no_stats")(lambda x, weight, bias, *rest: _batch_norm(x, weight, bias, None, None, *rest))
+translates("_native_batch_norm_legit.no_stats")(
+    lambda x, weight, bias, *rest: _batch_norm(x, weight, bias, None, None, *rest)
+)
 
 
 @translates("native_batch_norm_backward", hot=True)

@@ -1,4 +1,4 @@
-"""Pooling. What our own kernels do not take (three axes, dilation, `ceil_mode`) goes through each window's positions."""
+"""Pooling. What our own kernels do not take (three axes, dilation, `ceil_mode`) gathers each window."""
 
 import functools
 import math
@@ -20,7 +20,11 @@ def _each(sizes: Any, rank: int) -> Sizes:
 
 
 def _window(rank: int, kernel_size: Any, stride: Any, padding: Any) -> dict[str, Sizes]:
-    return {"kernel_size": _each(kernel_size, rank), "stride": _each(stride or kernel_size, rank), "padding": _each(padding, rank)}
+    return {
+        "kernel_size": _each(kernel_size, rank),
+        "stride": _each(stride or kernel_size, rank),
+        "padding": _each(padding, rank),
+    }
 
 
 def _taps(size: Any, window: dict[str, Sizes], dilation: Sizes, ceil_mode: bool) -> list[Tensor]:
@@ -29,7 +33,9 @@ def _taps(size: Any, window: dict[str, Sizes], dilation: Sizes, ceil_mode: bool)
     for length, taps, step, margin, gap in zip(size, *window.values(), dilation):
         count = (length + 2 * margin - gap * (taps - 1) - 1 + ceil_mode * (step - 1)) // step + 1
         count -= ceil_mode and (count - 1) * step >= length + margin
-        found.append(torch.arange(count, device="cpu")[:, None] * step - margin + torch.arange(taps, device="cpu") * gap)
+        found.append(
+            torch.arange(count, device="cpu")[:, None] * step - margin + torch.arange(taps, device="cpu") * gap
+        )
     return found
 
 
@@ -61,7 +67,13 @@ def _is_whole(x: Tensor, rank: int, window: dict[str, Sizes], dilation: Sizes, c
 
 
 def _max_pool(
-    rank: int, x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
+    rank: int,
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
 ) -> Any:
     window, dilation = _window(rank, size, stride, padding), _each(dilation, rank)
     if not _is_whole(x, rank, window, dilation, ceil_mode):
@@ -71,7 +83,9 @@ def _max_pool(
 
 
 def _to_winners(rank: int, g: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-    return g.new_zeros(x.shape).flatten(-rank).scatter_add(-1, indices.flatten(-rank), g.flatten(-rank)).reshape(x.shape)
+    return (
+        g.new_zeros(x.shape).flatten(-rank).scatter_add(-1, indices.flatten(-rank), g.flatten(-rank)).reshape(x.shape)
+    )
 
 
 def _max_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Any:
@@ -91,15 +105,23 @@ def _adaptive_max_pool(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
     return _largest(x, taps)
 
 
-def _mean_window(x: Tensor, rank: int, options: Any) -> tuple[dict[str, Sizes], bool, bool, int | None, bool]:
-    size, stride, padding, ceil_mode, counts_padding, divisor = (*options, *((), (0,), False, True, None)[len(options) - 1 :])
+def _mean_window(
+    x: Tensor,
+    rank: int,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> tuple[dict[str, Sizes], bool, bool, int | None, bool]:
     window = _window(rank, size, stride, padding)
     is_plain = divisor is None and (counts_padding or not any(padding))
     return window, ceil_mode, counts_padding, divisor, is_plain and _is_whole(x, rank, window, (1,), ceil_mode)
 
 
 def _mean_pool(rank: int, x: Tensor, *options: Any) -> Tensor:
-    window, ceil_mode, counts_padding, divisor, is_whole = _mean_window(x, rank, options)
+    window, ceil_mode, counts_padding, divisor, is_whole = _mean_window(x, rank, *options)
     if is_whole:
         found = emit("avg_pool2d", batched(x, 2), **window)
         return wrap(reshape(found, found.spec.shape[-x.ndim :]))
@@ -114,7 +136,7 @@ def _mean_pool(rank: int, x: Tensor, *options: Any) -> Tensor:
 
 
 def _mean_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Any:
-    window, *_, is_whole = _mean_window(x, rank, options)
+    window, *_, is_whole = _mean_window(x, rank, *options)
     if is_whole:
         return reshape(emit("avg_pool2d_backward", batched(g, 2), batched(x, 2), **window), x.shape)
     return gradients_through(lambda x: _mean_pool(rank, x, *options), g, x)[0]

@@ -13,7 +13,9 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @translates("_thnn_fused_lstm_cell")
-def _lstm(from_input: Tensor, from_hidden: Tensor, cell: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
+def _lstm(
+    from_input: Tensor, from_hidden: Tensor, cell: Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> Any:
     admit, keep, new, show = (_biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)).chunk(4, 1)
     admit, keep, new, show = admit.sigmoid(), keep.sigmoid(), new.tanh(), show.sigmoid()
     cell = keep * cell + admit * new

@@ -36,7 +36,7 @@ translates("_cummin_helper")(functools.partial(_running_extreme, torch.le))
 
 @translates("_logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    total = torch.atleast_1d(x).movedim(dim, 0).to(torch.promote_types(x.dtype, torch.float64))
+    total: Tensor = torch.atleast_1d(x).movedim(dim, 0).to(torch.promote_types(x.dtype, torch.float64))
     for gap in _gaps(len(total)):
         total = _after(total, gap, torch.logaddexp(total[gap:], total[:-gap]))
     return total.movedim(0, dim).reshape(x.shape).to(x.dtype, copy=True, memory_format=torch.contiguous_format)

@@ -61,10 +61,14 @@ def _padded(x: Tensor, widths: list[int], **attrs: Any) -> Value:
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         raise RuntimeError(f"the padding {widths} does not fit a tensor of {x.ndim} dimensions")
     after, before = (tuple([0] * (2 * x.ndim - len(widths)) + widths[::-1])[n::2] for n in (0, 1))
-    value = emit("pad", read(x), before=tuple(max(n, 0) for n in before), after=tuple(max(n, 0) for n in after), **attrs)
+    value = emit(
+        "pad", read(x), before=tuple(max(n, 0) for n in before), after=tuple(max(n, 0) for n in after), **attrs
+    )
     if min(widths, default=0) >= 0:
         return value
-    index = tuple((max(-first, 0), size + min(last, 0), None) for first, last, size in zip(before, after, value.spec.shape))
+    index = tuple(
+        (max(-first, 0), size + min(last, 0), None) for first, last, size in zip(before, after, value.spec.shape)
+    )
     return emit("assign", emit("getitem", value, index=index))
 
 

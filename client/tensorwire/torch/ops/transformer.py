@@ -1,4 +1,4 @@
-"""The ops that `torch.nn`'s transformer layers call for inference. A mask is true, or not 0, where attention is barred."""
+"""What `torch.nn`'s transformer layers call for inference. A mask is true, or not 0, where attention is barred."""
 
 import math
 from typing import Any
@@ -51,7 +51,9 @@ def _encoder_layer(x: Tensor, *args: Any) -> Tensor:
         return _attention(x, x, x, *attention, mask=mask, need_weights=False, mask_kind=mask_kind)[0]  # type: ignore[misc]
 
     def feed(x: Tensor) -> Tensor:
-        return functional.linear((functional.gelu if uses_gelu else torch.relu)(functional.linear(x, *dense[:2])), *dense[2:])
+        return functional.linear(
+            (functional.gelu if uses_gelu else torch.relu)(functional.linear(x, *dense[:2])), *dense[2:]
+        )
 
     for part, (weight, bias) in (attend, norms[:2]), (feed, norms[2:]):
         if norm_first:
