@@ -22,7 +22,17 @@ RANKS = 33, 64
 ALL = (None, None, None)
 # These take a fixed number of axes, so a higher rank is refused.
 FIXED = {
-    *("arange", "eye", "linspace", "repeat_positions", "fold", "unfold", "interpolate", "interpolate_backward"),
+    *(
+        "arange",
+        "eye",
+        "linspace",
+        "repeat_positions",
+        "bitcast",
+        "fold",
+        "unfold",
+        "interpolate",
+        "interpolate_backward",
+    ),
     *("conv2d", "convolution", "convolution_backward"),
     *("avg_pool2d", "avg_pool2d_backward", "max_pool2d", "max_pool2d_backward"),
 }

@@ -41,7 +41,7 @@ def expected_of(name, inputs, attrs, dtype):
     floats = {x.dtype for x in inputs if hasattr(x, "dtype") and dtypes.KIND[x.dtype] in "fc"}
     promoted = inputs[1:] if name == "where" else inputs if name in (*UFUNCS, "matmul", "concat", "stack") else []
     mixed = any(getattr(x, "dtype", dtype) != dtype for x in promoted)
-    if dtype not in dtypes.HALVES or floats - {dtype} or mixed or name in ("astype", "nextafter"):
+    if dtype not in dtypes.HALVES or floats - {dtype} or mixed or name in ("astype", "bitcast", "nextafter"):
         if name == "nextafter" and dtype == tw.bfloat16:
             inputs = [np.asarray(x, dtype) for x in inputs]
         return listed(reference(*inputs, **attrs))
