@@ -140,7 +140,7 @@ def _lu_factor(k: Context, x: Array) -> tuple[Array, Array]:
     """All the matrices at once, a column at a time. A zero pivot leaves its column as it is, as in LAPACK."""
     xp, (*batch, rows, columns), rank = k.xp, x.shape, min(x.shape[-2:])
     factors = k.cast(x).reshape(math.prod(batch), rows, columns).copy()
-    pivots, each = xp.empty((len(factors), rank), dtypes.int32), xp.arange(len(factors))
+    pivots, each = xp.empty((len(factors), rank), dtype=dtypes.int32), xp.arange(len(factors))
     if xp is np and rank > 32:
         (getrf,) = CEILING.load("scipy.linalg").get_lapack_funcs(["getrf"], [factors])
         for n, matrix in enumerate(factors):
