@@ -16,6 +16,7 @@ NAME = "tensorwire"
 KEY = "PrivateUse1"
 _EXTERNAL_DEVICE = 12  # DLPack's number for it
 _FIRST = torch.device("privateuseone", 0)  # by its name before it is registered
+_CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # PyTorch 2.11 cannot
 _create = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
 _set = torch.ops.aten.set_.source_Storage_storage_offset
@@ -34,24 +35,22 @@ def device_at(index: int) -> torch.device:
     return torch.device(NAME, index)
 
 
-def resize_storage(storage: Any, nbytes: int, index: int) -> None:
+def storage_for(attributes: dict[str, Any], nbytes: int, index: int) -> Any:
     """Libraries find tied tensors by their addresses, so each storage has its own. None of those can be mapped."""
-    storage._swap_data_ptr_(_storage_at(0, device_at(index), 0))  # one of the two must be empty
-    storage._swap_data_ptr_(_storage_at(id(storage) << 16 if nbytes else 0, device_at(index), nbytes))
+    storage = _storage_at(id(attributes) << 16 if nbytes else 0, device_at(index), nbytes)
+    storage.__dict__ = attributes
+    return storage
 
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int, index: int, value: object) -> torch.Tensor:
-    """A contiguous one, with `value` on its storage."""
-    storage: Any
-    if index:
-        storage = _storage_at(0, device_at(index), 0)
-        resize_storage(storage, nbytes, index)
-        tensor = point(_template(index, dtype).data, storage, 0, shape, ())
-    else:
-        tensor = _create(shape, dtype)
-        storage = tensor.untyped_storage()
-        if nbytes:
-            storage._swap_data_ptr_(_storage_at(id(storage) << 16, _FIRST, nbytes))
+    """A contiguous one, with `value` on its storage. The second way is the faster."""
+    if index or not _CAN_SWAP:
+        tensor = _template(index, dtype).data if index else _create((0,), dtype)
+        return point(tensor, storage_for({"value": value}, nbytes, index), 0, shape, ())
+    tensor = _create(shape, dtype)
+    storage: Any = tensor.untyped_storage()
+    if nbytes:
+        storage._swap_data_ptr_(_storage_at(id(storage) << 16, _FIRST, nbytes))
     storage.value = value
     return tensor
 

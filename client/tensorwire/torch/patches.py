@@ -24,9 +24,7 @@ def _clone_storage(storage: Any) -> Any:
     """For `deepcopy`. A value never changes, so both may hold it."""
     if not _is_remote(storage):
         return _clone(storage)
-    return backend.new_tensor(
-        (0,), torch.uint8, storage.nbytes(), storage.device.index, value_in(storage)
-    ).untyped_storage()
+    return backend.storage_for({"value": value_in(storage)}, storage.nbytes(), storage.device.index)
 
 
 def _move_storage(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:

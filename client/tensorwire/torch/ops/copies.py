@@ -1,6 +1,5 @@
 """Views, storage, and copies within the server and to and from the client."""
 
-import math
 from typing import Any
 
 import torch
@@ -87,17 +86,18 @@ def _extent(offset: int, shape: Any, strides: Any) -> int:
     return 0 if 0 in shape else int(offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
 
 
-def _grow(storage: Any, dtype: torch.dtype, count: int) -> None:
+def _grown(storage: Any, dtype: torch.dtype, count: int) -> Any:
+    """A storage cannot change its size, so a larger one shares its attributes, and with them its value."""
     old, nbytes = value_in(storage), count * dtype.itemsize
-    if nbytes <= old.spec.nbytes:
-        return
-    if type(old) is Blank or not old.spec.size:
+    if nbytes <= storage.nbytes():
+        return storage
+    if nbytes > old.spec.nbytes and (type(old) is Blank or not old.spec.size):
         storage.value = Blank(spec_of((count,), ours(dtype), old.spec.place), old.owner)
-    else:
+    elif nbytes > old.spec.nbytes:
         elements = as_elements(old, dtype if THEIRS[old.spec.dtype] is dtype else torch.uint8)
         more = (nbytes - old.spec.nbytes) // elements.spec.dtype.itemsize
         storage.value = emit("pad", elements, before=(0,), after=(more,))
-    backend.resize_storage(storage, nbytes, storage.device.index)
+    return backend.storage_for(vars(storage), storage.value.spec.nbytes, storage.device.index)
 
 
 @translates("set_.source_Storage_storage_offset")
@@ -105,7 +105,7 @@ def _set(x: Tensor, source: Any, offset: int, shape: list[int], strides: Any = (
     storage, strides = getattr(source, "_untyped_storage", source), strides or contiguous_strides(tuple(shape))
     if storage.device != x.device:
         raise RuntimeError(f"Attempted to set the storage of a tensor on {x.device} to a storage on {storage.device}")
-    _grow(storage, x.dtype, _extent(offset, shape, strides))
+    storage = _grown(storage, x.dtype, _extent(offset, shape, strides))
     backend.point(x, storage, offset, shape, strides)
     value = storage.value
     if value.spec.dtype == dtypes.uint8 and x.itemsize > 1 and x.is_contiguous() and x.nbytes == value.spec.nbytes:
@@ -142,7 +142,6 @@ def _resize(x: Tensor, shape: list[int], *, memory_format: Any = None) -> Tensor
     storage: Any = x.untyped_storage()
     if not value_in(storage).spec.size and not x.storage_offset():
         storage.value = Blank(spec_of(tuple(shape), ours(x.dtype), storage.value.spec.place), storage.value.owner)
-        backend.resize_storage(storage, math.prod(shape) * x.itemsize, x.device.index)
     return _set(x, storage, int(x.storage_offset()), shape, strides)
 
 
