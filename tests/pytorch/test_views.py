@@ -115,7 +115,7 @@ def test_promotion_is_pytorchs(dtype):
     def work(x):
         others = [x.new_ones(shape, dtype=other) * 3 for shape in ((), (3,)) for other in DTYPES[1:]]
         others += [True, 3, 2.5, torch.tensor(2.5, dtype=torch.float64)]
-        others += [1j] * (dtype is not torch.float16)  # there is no complex32
+        others += [1j] * (dtype not in (torch.float16, torch.bfloat16))  # there is no complex32
         return [fn(x, y) for y in others for fn in (torch.add, torch.mul, torch.div, torch.eq)], x.sum(), x.exp()
 
     agree(work, torch.tensor([0, 1, 3]).to(dtype))
