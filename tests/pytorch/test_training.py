@@ -206,3 +206,18 @@ def test_a_step_on_gradients_that_failed_leaves_the_parameters():
     with pytest.raises(IndexError):
         torch.accelerator.synchronize()
     same(table.weight.detach(), before)
+
+
+def test_moving_a_model_keeps_its_ties_and_an_optimiser_that_was_made_before():
+    def work(ids):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
+        weight = model[1].weight = model[0].weight
+        optimiser = sgd(model)
+        model.to(ids.device)
+        result = trained(model, lambda model: functional.cross_entropy(model(ids), ids), optimiser)
+        assert model.cpu()[0].weight is model[1].weight is weight and weight.grad.is_cpu
+        return result
+
+    agree(work, torch.tensor([0, 3, 3]), **CLOSE)
+    assert nn.Linear(2, 2, device="meta").to_empty(device=DEVICE).to("meta").weight.is_meta

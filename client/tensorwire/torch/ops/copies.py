@@ -81,6 +81,20 @@ def _to_copy(
     return _copy(x, target)
 
 
+def _can_take_data(x: Tensor, other: Tensor) -> bool:
+    """Whether `x.data = other` is allowed. If not, `Module.to` makes new parameters, which unties shared ones."""
+    return all(
+        each.device.type in ("cpu", "cuda", backend.NAME)
+        and each.layout is torch.strided
+        and not (each.is_quantized or each.is_nested)
+        for each in (x, other)
+    )
+
+
+for _key in backend.KEY, f"Autograd{backend.KEY}":
+    ATEN.impl("_has_compatible_shallow_copy_type", _can_take_data, _key)
+
+
 def _extent(offset: int, shape: Any, strides: Any) -> int:
     """The elements that a storage needs."""
     return 0 if 0 in shape else int(offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
