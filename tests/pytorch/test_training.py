@@ -1,5 +1,7 @@
 """Autograd, optimisers, mixed precision and compiling."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -221,3 +223,11 @@ def test_moving_a_model_keeps_its_ties_and_an_optimiser_that_was_made_before():
 
     agree(work, torch.tensor([0, 3, 3]), **CLOSE)
     assert nn.Linear(2, 2, device="meta").to_empty(device=DEVICE).to("meta").weight.is_meta
+
+
+def test_backward_on_another_thread():
+    x = torch.ones(3, device=DEVICE, requires_grad=True)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(2):  # the second takes the fast path
+            pool.submit((x * x).sum().backward).result()
+    assert x.grad.tolist() == [4, 4, 4]

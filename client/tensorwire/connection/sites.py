@@ -24,7 +24,10 @@ def pass_over(folder: str) -> None:
 
 def site_of(id: int, skip: int = 1) -> Site:
     """`skip` is how many frames are known to be Tensorwire's own."""
-    frame = sys._getframe(skip)
+    try:
+        frame = sys._getframe(skip)
+    except ValueError:  # a thread of PyTorch's has no frame but the kernel's
+        frame = sys._getframe()
     while frame.f_code.co_filename.startswith(_passed_over) and frame.f_back is not None:
         frame = frame.f_back
     return id, frame.f_code, frame.f_lasti
