@@ -231,3 +231,16 @@ def test_backward_on_another_thread():
         for _ in range(2):  # the second takes the fast path
             pool.submit((x * x).sum().backward).result()
     assert x.grad.tolist() == [4, 4, 4]
+
+
+def test_a_step_in_a_closed_session_does_not_fail_those_of_another(server):
+    with tw.connect(server.url):
+        lost = torch.ones(2, device=DEVICE, requires_grad=True)
+        lost.grad = torch.ones_like(lost)
+    torch.optim.SGD([lost], 0.5).step()
+    with pytest.raises(tw.SessionLostError):
+        lost.cpu()
+    weight = torch.ones(2, device=DEVICE, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], 0.5).step()
+    assert weight.tolist() == [0.5, 0.5]

@@ -42,8 +42,8 @@ class Promise(Value):
         with _lock:
             before = storage.value
             self.old = None if before is self else before.old if type(before) is Promise else before
+            _waiting.append(weakref.ref(self))  # first, or Ctrl-C could leave one that is never kept
             self.storage, storage.value = weakref.ref(storage), self
-            _waiting.append(weakref.ref(self))
 
     def _holder(self) -> Any:
         storage = self.storage and self.storage()
@@ -51,10 +51,11 @@ class Promise(Value):
 
 
 def keep_all() -> None:
-    """Give each storage that holds a promise its value."""
+    """Give each storage that holds a promise its value, unless its session has ended."""
     with _lock, torch_errors():
         while _waiting:
-            if (promise := _waiting[-1]()) is not None and promise._holder() is not None:
+            promise = _waiting[-1]()
+            if promise is not None and promise._holder() is not None and not promise.owner.closed:
                 _keep(promise)
             del promise, _waiting[-1]
 
@@ -90,7 +91,8 @@ def _number(x: Any, inputs: list[Any], steps: list[Hashable], numbers: dict[int,
     else:
         steps.append((x.name, x.attrs, tuple([_number(each, inputs, steps, numbers, held) for each in x.operands])))
         numbers[id(x)] = len(steps) - 1
-        held += [x] * (x._holder() is not None)
+        if x._holder() is not None:
+            held.append(x)
     return numbers[id(x)]
 
 

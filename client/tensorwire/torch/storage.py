@@ -52,6 +52,8 @@ def wrap(value: Value) -> Tensor:
 
 def value_in(storage: Any) -> Value:
     if type(storage.value) is Promise:
+        with torch_errors():
+            storage.value.owner.channel.check()
         keep_all()
     return storage.value  # type: ignore[no-any-return]
 
