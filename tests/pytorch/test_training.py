@@ -244,3 +244,36 @@ def test_a_step_in_a_closed_session_does_not_fail_those_of_another(server):
     weight.grad = torch.ones_like(weight)
     torch.optim.SGD([weight], 0.5).step()
     assert weight.tolist() == [0.5, 0.5]
+
+
+def halves(x):
+    return x[1:, x.shape[1] // 2 :], x[x.shape[0] - 1]
+
+
+ALIASING = {
+    "views of the input": halves,
+    "views of a result": lambda x: halves(x.sin()),
+    "a result and its view": lambda x: (y := x.T.sin(), y.T.reshape(-1)[x.shape[0] :]),
+    "strides of the input": lambda x: [x.as_strided((2, 2), (1, 2), 7) + 1],
+    "strides of a result": lambda x: [(x.T * 2).as_strided((2, 2), (1, 2)) + 1],
+}
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op, because it depends on the strides")
+@pytest.mark.parametrize("name", ALIASING)
+@pytest.mark.parametrize(("dynamic", "gradients"), [(False, False), (True, False), (True, True)])
+def test_a_compiled_graph_keeps_aliases_and_strides(compile_, name, dynamic, gradients):
+    def work(x):
+        fn = ALIASING[name] if x.is_cpu else compile_(ALIASING[name], dynamic=dynamic)
+        found = []
+        for is_view in False, True:
+            given = x.clone().requires_grad_(gradients)
+            results = fn(given[1:].T if is_view and not gradients else given)
+            if gradients:
+                sum(y.square().sum() for y in results).backward()
+            else:
+                results[-1].add_(1)
+            found += [y.detach() for y in (*results, given.grad if gradients else given)]
+        return found
+
+    agree(work, torch.randn(5, 7))

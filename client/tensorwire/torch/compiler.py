@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo import register_backend
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 
 from tensorwire.connection.sites import warn
 from tensorwire.core.context import setting
@@ -17,12 +18,12 @@ from tensorwire.static.runner import Runner
 from tensorwire.tensor.base import Tensor as Ours
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, current_sink, recording, torch_errors
+from tensorwire.torch.graphs import Aliases, Interpreter
 from tensorwire.torch.keys import KEYS
-from tensorwire.torch.storage import read, wrap
+from tensorwire.torch.storage import read, whole_storage, wrap
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import ProgramError
 
-aten = torch.ops.aten
 _MAX_PROGRAMS = 64  # of one graph with sizes that vary
 
 
@@ -30,32 +31,50 @@ def _is_remote(x: Any) -> bool:
     return isinstance(x, Tensor) and x.device.type == backend.NAME
 
 
-class _Interpreter(torch.fx.Interpreter):
-    """Our results may have other strides than the graph expects. It has no writes, so a copy is as good as a view."""
+class _Result(NamedTuple):
+    """A tensor that a program gives."""
 
-    def run_node(self, node: torch.fx.Node) -> Any:
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            return torch.reshape(*self.fetch_args_kwargs_from_env(node)[0])
-        if "as_strided" in str(node.target):
-            source = node.all_input_nodes[0]
-            found, expected = self.env[source], source.meta["val"].stride()
-            if all(type(stride) is int for stride in expected) and found.stride() != expected:
-                self.env[source] = found.new_empty_strided(found.shape, expected).copy_(found)
-        return super().run_node(node)
+    position: int  # of its storage's value, among the program's results
+    view: tuple[torch.dtype, int, torch.Size, tuple[int, ...]] | None  # None if it is just that value
+
+    def among(self, tensors: list[Tensor]) -> Tensor:
+        whole = tensors[self.position]
+        if self.view is None:
+            return whole
+        return whole.new_empty(0, dtype=self.view[0]).set_(whole.untyped_storage(), *self.view[1:])
+
+
+def _results_of(outputs: Sequence[Any], aliases: Aliases) -> tuple[list[Value], list[Any]]:
+    """The values to compute, and the outputs with a `_Result` for each tensor."""
+    values: list[Value] = []
+    described = list(outputs)
+    positions: dict[int, int] = {}  # by storage
+    for n, x in enumerate(outputs):
+        if not isinstance(x, Tensor):
+            continue
+        if not _is_remote(x):
+            raise ProgramError("it gives a tensor on the CPU")
+        if n in aliases.results and not (x.is_conj() or x.is_neg()):
+            position = positions.setdefault(id(x.untyped_storage()), len(values))
+            if position == len(values):
+                values.append(whole_storage(x))
+            described[n] = _Result(position, (x.dtype, int(x.storage_offset()), x.shape, x.stride()))
+        else:
+            described[n] = _Result(len(values), None)
+            values.append(read(x))
+    return values, described
 
 
 class _Program:
-    def __init__(self, module: torch.fx.GraphModule, args: Sequence[Any]) -> None:
+    def __init__(self, module: torch.fx.GraphModule, aliases: Aliases, args: Sequence[Any]) -> None:
         """`args` has a value for each of the graph's tensors."""
         first = next((x for x in args if isinstance(x, Value)), None)
         graph = Graph(session_of(first) if first else current_sink())  # type: ignore[arg-type]
         inputs = [graph.new_parameter(x.spec) if isinstance(x, Value) else x for x in args]
         with setting(recording, graph):
-            outputs = _Interpreter(module).run(*[wrap(x) if isinstance(x, Value) else x for x in inputs])
-            if not all(_is_remote(x) for x in outputs if isinstance(x, Tensor)):
-                raise ProgramError("it gives a tensor on the CPU")
-            results = [graph.local(read(x)) for x in outputs if isinstance(x, Tensor)]
-        self._outputs = [Tensor if isinstance(x, Tensor) else x for x in outputs]
+            outputs = Interpreter(module, aliases).run(*[wrap(x) if isinstance(x, Value) else x for x in inputs])
+            values, self._outputs = _results_of(outputs, aliases)
+            results = list(map(graph.local, values))
         params = [*(x for x in inputs if isinstance(x, Value)), *graph.captured.values(), *graph.key]
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
         self._runner, self._captured = Runner(graph.block(params, results)), list(map(Ours, graph.captured))
@@ -70,31 +89,39 @@ class _Program:
         with torch_errors():
             draft = self._runner.draft(session, session.places[0], self._params, operands, self._results)
             session.commit(draft)
-        results = iter(draft.results)
-        return [wrap(next(results)) if x is Tensor else x for x in self._outputs]
+        tensors = list(map(wrap, draft.results))
+        return [x.among(tensors) if type(x) is _Result else x for x in self._outputs]
 
 
-def _compile(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+def _is_whole(x: Tensor) -> bool:
+    return x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+
+
+def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: bool) -> Callable[[list[Any]], Any]:
+    signature: Any = TracingContext.get().fw_metadata if is_forward else None
+    aliases = Aliases(module, signature.num_forward if is_forward else 0)
     programs: Cache[Hashable, _Program | str] = Cache(_MAX_PROGRAMS)  # or why there is none
     notice = functools.cache(lambda why: warn(f"a compiled graph runs op by op, because {why}"))
 
-    def program_for(args: list[Any]) -> _Program | str:
+    def program_for(given: list[Any], args: list[Any]) -> _Program | str:
         if any(isinstance(x, Tensor) for x in args):
             return "it takes a tensor on the CPU"
+        if not all(_is_whole(given[n]) for n in aliases.inputs):
+            return "it depends on the strides of a view that it takes"
         key: Any = tuple([(x.owner, x.spec) if isinstance(x, Value) else (type(x), x) for x in args])
         if (found := programs.get(key)) is None:
             try:
-                found = programs.put(key, _Program(module, args))
+                found = programs.put(key, _Program(module, aliases, args))
             except ProgramError as error:
                 found = programs.put(key, str(error).splitlines()[0])
         return found
 
     def call(given: list[Any]) -> Any:
         args = [read(x) if _is_remote(x) else x for x in given]
-        program = program_for(args)
+        program = program_for(given, args)
         if isinstance(program, str):
             notice(program)
-            return _Interpreter(module).run(*given)
+            return Interpreter(module, aliases).run(*given)
         given.clear()  # so that the server may reuse what nothing else holds
         return program(args)
 
@@ -103,7 +130,8 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[
 
 
 def _backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
-    return aot_autograd(fw_compiler=_compile, bw_compiler=_compile)(module, examples)
+    forward, backward = functools.partial(_compile, is_forward=True), functools.partial(_compile, is_forward=False)
+    return aot_autograd(fw_compiler=forward, bw_compiler=backward)(module, examples)
 
 
 register_backend(_backend, backend.NAME)

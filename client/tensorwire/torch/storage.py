@@ -81,7 +81,7 @@ def read(x: Tensor) -> Value:
 def _read_view(x: Tensor) -> Value:
     if not x.numel():
         return make("zeros", held(x), shape=tuple(x.shape), dtype=ours(x.dtype))
-    value = _base(x)
+    value = whole_storage(x)
     way = route(value.spec.shape, x.storage_offset(), tuple(x.shape), x.stride())
     if way is None:
         value = emit("take", reshape(value, [value.spec.size]), _positions(x))
@@ -96,7 +96,7 @@ def _signed(x: Tensor, value: Value) -> Value:
     return emit("negative", value) if x.is_neg() else value
 
 
-def _base(x: Tensor) -> Value:
+def whole_storage(x: Tensor) -> Value:
     """All of its storage, as elements of its dtype."""
     value = held(x)
     if type(value) is Blank:
@@ -144,12 +144,12 @@ def write(x: Tensor, value: Value) -> None:
             )
         value = reshape(value, ())
     if THEIRS[old.dtype] is not x.dtype:
-        storage.value = _base(x)  # type: ignore[attr-defined]
+        storage.value = whole_storage(x)  # type: ignore[attr-defined]
     base_shape = held(x).spec.shape
     way = route(base_shape, x.storage_offset(), shape, x.stride())
     if way is None:
         flat = _view_block(held(x).spec.at(None), (("reshape", (("shape", (math.prod(base_shape),)),)),))
-        replace(storage, "setitem", [_base(x), value, _positions(x)], {"index": (OPERAND,), "view": flat})
+        replace(storage, "setitem", [whole_storage(x), value, _positions(x)], {"index": (OPERAND,), "view": flat})
     elif way.is_whole:
         storage.value = reshape(_in_memory_order(_filled(value, way.compact_shape), way), base_shape)  # type: ignore[attr-defined]
     else:
@@ -172,7 +172,7 @@ def _write_part(x: Tensor, value: Value, way: Route) -> None:
     *before, (_, selection) = way.into_part
     steps = tuple((name, tuple(attrs.items())) for name, attrs in before)
     view = _view_block(held(x).spec.at(None), steps) if steps else None
-    replace(x.untyped_storage(), "setitem", [_base(x), value], {**selection, "view": view})
+    replace(x.untyped_storage(), "setitem", [whole_storage(x), value], {**selection, "view": view})
 
 
 @functools.lru_cache(1024)

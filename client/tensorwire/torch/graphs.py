@@ -1,0 +1,59 @@
+"""Running one of PyTorch's graphs on the device, whose results may have other strides than the graph expects."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+aten = torch.ops.aten
+
+
+def _memory_of(node: Any) -> int | None:
+    """What tells apart the storages that the graph was traced with. None unless the node gives a tensor."""
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    return example.untyped_storage()._cdata if isinstance(example, Tensor) else None
+
+
+def _order_in_memory(x: Tensor) -> list[int]:
+    """Its axes, the outermost first. A stride that varies counts as it was traced, and one from data as large."""
+    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in x.stride()]
+    return sorted(range(x.ndim), key=lambda axis: -math.inf if strides[axis] is None else -strides[axis])
+
+
+class Aliases:
+    """Where a graph's layout in memory can be seen: through `as_strided`, or in results that share a storage."""
+
+    def __init__(self, module: GraphModule, visible: int) -> None:
+        """So many of its first results reach the user. The rest are kept for the backward pass."""
+        inputs = module.graph.find_nodes(op="placeholder")
+        outputs: Any = module.graph.output_node().args[0]
+        results = [None if node in inputs else _memory_of(node) for node in outputs[:visible]]
+        uses = Counter([*map(_memory_of, inputs), *results])
+        self.results = [n for n, memory in enumerate(results) if memory is not None and uses[memory] > 1]
+        self.storages = {results[n] for n in self.results}
+        self.storages |= {_memory_of(node.args[0]) for node in module.graph.nodes if "as_strided" in str(node.target)}
+        self.inputs = [n for n, node in enumerate(inputs) if _memory_of(node) in self.storages]
+
+
+class Interpreter(torch.fx.Interpreter):
+    """The graph has no writes, so a copy is as good as a view wherever its layout cannot be seen."""
+
+    def __init__(self, module: GraphModule, aliases: Aliases) -> None:
+        super().__init__(module)
+        self._unmade = set(aliases.storages)
+
+    def run_node(self, node: Node) -> Any:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            result = torch.reshape(*self.fetch_args_kwargs_from_env(node)[0])
+        else:
+            result = super().run_node(node)
+        if self._unmade and (memory := _memory_of(node)) in self._unmade:
+            self._unmade.remove(memory)
+            order = _order_in_memory(node.meta["val"])
+            is_given = node.op == "placeholder" and order == _order_in_memory(result)
+            if not is_given and not result.permute(order).is_contiguous():
+                return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+        return result
