@@ -277,3 +277,28 @@ def test_a_compiled_graph_keeps_aliases_and_strides(compile_, name, dynamic, gra
         return found
 
     agree(work, torch.randn(5, 7))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {}),
+        ("Adam", {"amsgrad": True, "maximize": True}),
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+    ],
+)
+def test_fused_optimisers(name, options, scaled):
+    def work(weight):
+        optimiser = getattr(torch.optim, name)([weight.requires_grad_()], 0.1, weight_decay=0.1, fused=True, **options)
+        scaler = torch.amp.GradScaler(weight.device.type, 4.0, enabled=scaled)
+        for factor in 1, torch.inf if scaled else 2, 0.1, 1:
+            optimiser.zero_grad()
+            scaler.scale((weight.sin() * factor).sum()).backward()
+            scaler.step(optimiser)
+            scaler.update()
+        return weight.detach(), weight.grad, optimiser.state[weight]
+
+    agree(work, torch.randn(3, 4))

@@ -7,6 +7,7 @@ from tensorwire.torch.ops import (  # noqa: F401
     elementwise,
     fft,
     foreach,
+    fused,
     images,
     indexing,
     layers,
