@@ -94,10 +94,10 @@ def _scaled_dot_product_attention(
     check_dtypes(query, key, value)
     if 0 in (query.numel(), key.numel(), value.numel()) or (dropout_p and torch.compiler.is_compiling()):
         return _in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    seed, scale = KEYS.take(1) if dropout_p else (), 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    return torch.ops.tensorwire.attention(query, key, value, attn_mask, seed, dropout_p, is_causal, scale, enable_gqa)[
-        0
-    ]
+    seed = KEYS.take(1) if dropout_p else ()
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    out, _ = torch.ops.tensorwire.attention(query, key, value, attn_mask, seed, dropout_p, is_causal, scale, enable_gqa)
+    return out
 
 
 for _key in backend.KEY, f"Autograd{backend.KEY}":

@@ -56,12 +56,11 @@ def _operands(first: Tensor, *rest: Any) -> list[Any] | None:
         if type(x) is float or type(x) is int:
             found.append(float(x))
             continue
-        value = getattr(x.untyped_storage(), "value", None) if isinstance(x, Tensor) else None
+        value: Any = getattr(x.untyped_storage(), "value", None) if isinstance(x, Tensor) else None
+        is_usable = type(value) is Remote or (type(value) is Promise and value.depth < _MAX_DEPTH)
         if type(value) is Remote and found:
             value = read(x)
-        elif not (type(value) is Remote or (type(value) is Promise and value.depth < _MAX_DEPTH)) or not fills(
-            x, value
-        ):
+        elif not (is_usable and fills(x, value)):
             return None
         if value.spec.kind != "f" or (found and (value.spec is not found[0].spec or value.owner is not found[0].owner)):
             return None
@@ -80,10 +79,8 @@ def _promised(formula: Callable[..., Promise], operands: list[Any], options: dic
 
 
 def _foreach(op: Any, formula: Callable[..., Promise], in_place: bool, *args: Any, **options: Any) -> Any:
-    is_plain = all(len(x) == len(args[0]) for x in args if isinstance(x, list)) and complex not in map(
-        type, options.values()
-    )
-    if not (getattr(_step, "is_open", False) and is_plain):
+    is_ragged = any(len(x) != len(args[0]) for x in args if isinstance(x, list))
+    if is_ragged or isinstance(options.get("alpha"), complex) or not getattr(_step, "is_open", False):
         return backend.looped(op, *args, **options)
     results: list[Tensor] = []
     for row in zip(*[x if isinstance(x, list) else itertools.repeat(x) for x in args]):
