@@ -1,5 +1,6 @@
 """PyTorch's rule for the dtype of an op's operands, which is not NumPy's."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,8 +26,7 @@ def result_type(*args: Any) -> torch.dtype:
     result, *rest = (dtype for dtype in ranks if dtype is not None)
     for dtype in rest:
         if _category(dtype) > _category(result):
-            widened = torch.promote_types(result, torch.float32).to_complex() if result.is_floating_point else dtype
-            result = widened
+            result = torch.promote_types(result, torch.float32).to_complex() if result.is_floating_point else dtype
     return result
 
 
@@ -47,6 +47,19 @@ def number(x: Any, dtype: torch.dtype) -> Any:
         return bool(x) if dtype is torch.bool else float(x)
     values = dtypes.INTEGER_RANGE[ours(dtype)]
     return (int(x) - values.start) % (values.stop - values.start) + values.start
+
+
+def check_fits(x: Any, dtype: torch.dtype) -> None:
+    """PyTorch refuses to fill with a number that overflows, though it wraps a negative one for an unsigned dtype."""
+    if type(x) not in (int, float) or 0 <= x < 128 or dtype is torch.bool:
+        return
+    if dtype.is_floating_point or dtype.is_complex:
+        fits = not torch.finfo(dtype).max < abs(x) < math.inf
+    else:
+        limits = torch.iinfo(dtype)
+        fits = (limits.min or -limits.max) <= x <= limits.max
+    if not fits:
+        raise RuntimeError(f"value {x} cannot be converted to type {dtype} without overflow")
 
 
 def is_number(x: Any) -> bool:

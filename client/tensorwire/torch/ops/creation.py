@@ -9,7 +9,7 @@ from tensorwire.core.sink import Value
 from tensorwire.torch import backend
 from tensorwire.torch.device import place_of
 from tensorwire.torch.emitting import current_sink, make, reshape
-from tensorwire.torch.promotion import as_value, is_number, number
+from tensorwire.torch.promotion import as_value, check_fits, is_number, number
 from tensorwire.torch.storage import Blank, held, ours, wrap, write
 from tensorwire.torch.table import translates
 from tensorwire_shared.scalar import Scalar
@@ -58,6 +58,7 @@ def _zeros(shape: list[int], *, dtype: Any = None, device: Any, **ignored: Any) 
 
 @translates("fill_.Scalar fill_.Tensor", hot=True)
 def _fill(x: Tensor, value: Any) -> Tensor:
+    check_fits(value, x.dtype)
     if is_number(value) and x.is_contiguous() and x.nbytes == held(x).spec.nbytes:
         filling = Scalar(number(value, x.dtype), ours(x.dtype))
         write(x, make("full", held(x), shape=tuple(x.shape), fill_value=filling))

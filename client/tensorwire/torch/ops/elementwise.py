@@ -11,11 +11,11 @@ from tensorwire.core.sink import Operand, Value
 from tensorwire.torch.emitting import emit
 from tensorwire.torch.promotion import (
     as_value,
+    check_fits,
     inexact,
     is_number,
     operand,
     pair,
-    promoted,
     result_type,
     working,
 )
@@ -81,8 +81,8 @@ def _binary(name: str, to_inexact: bool, x: Any, y: Any) -> Last:
 
 
 def _compared(name: str, x: Tensor, y: Any) -> Last:
-    """An integer that the dtype cannot hold is compared as it is."""
-    if type(y) is int and not x.is_floating_point() and not x.is_complex():
+    """With a fast path for an integer that every dtype can hold."""
+    if type(y) is int and 0 <= y < 128 and not x.is_floating_point() and not x.is_complex():
         return name, [read(x), y], {}
     return name, pair(x, y), {}
 
@@ -226,6 +226,8 @@ def _round(x: Tensor, *, decimals: int) -> Last:
 
 @ends_in("gelu")
 def _gelu(x: Tensor, *, approximate: str = "none") -> Last:
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError("approximate argument must be either none or tanh.")
     return "gelu", [read(x)], {"approximate": approximate == "tanh"}
 
 
@@ -245,6 +247,9 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Last:
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Last:
     if mask.dtype is not torch.bool:
         raise RuntimeError(f"masked_fill only supports boolean masks, but got dtype {mask.dtype}")
+    if isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"masked_fill only supports a 0-dimensional value tensor, but got {value.ndim} dimensions")
+    check_fits(value, x.dtype)
     return "where", [as_value(mask, torch.bool, x), operand(value, x.dtype), read(x)], {}
 
 
@@ -252,7 +257,11 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Last:
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Last:
     if min is None or max is None:
         return _bounded("minimum", x, max) if min is None else _bounded("maximum", x, min)
-    value, low, high = promoted(x, min, max)
+    dtype = result_type(x, min, max)
+    if not dtype.is_floating_point:
+        check_fits(min, dtype)
+        check_fits(max, dtype)
+    value, low, high = (operand(each, dtype) for each in (x, min, max))
     return "minimum", [emit("maximum", value, low), high], {}
 
 
@@ -295,6 +304,8 @@ def _angle(x: Tensor) -> Tensor:
 
 @translates("complex")
 def _complex(real: Tensor, imag: Tensor) -> Tensor:
+    if real.dtype is not imag.dtype:
+        raise RuntimeError(f"expected both parts to have the same dtype, but got {real.dtype} and {imag.dtype}")
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imag), -1))
 
 

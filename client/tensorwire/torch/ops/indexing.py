@@ -110,13 +110,19 @@ def _lanes(x: Tensor, dim: int, index: Tensor) -> list[Value]:
     ]
 
 
+def _unlifted(x: Tensor, name: str, operands: list[Operand], index: tuple[Any, ...]) -> Last:
+    """A write into `lifted(x)`, with the shape of `x`."""
+    if x.ndim:
+        return name, operands, {"index": index}
+    return "reshape", [emit(name, *operands, index=index)], {"shape": ()}
+
+
 def _scattered(name: str, x: Tensor, dim: int, index: Tensor, source: Any) -> Last:
     if not index.numel():
         return "assign", [read(x)], {}
     values = _stored(x, source if is_number(source) else _cropped(source, index, None))
     lanes = _lanes(x, dim, index)
-    result = name, [lifted(x), values, *lanes], {"index": (OPERAND,) * len(lanes)}
-    return result if x.ndim else ("reshape", [emit(name, *result[1], **result[2])], {"shape": ()})
+    return _unlifted(x, name, [lifted(x), values, *lanes], (OPERAND,) * len(lanes))
 
 
 ends_in("scatter.src scatter.value")(lambda *args: _scattered("setitem", *args))
@@ -154,14 +160,20 @@ def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: st
     return _scatter_reduce(x, dim, index.reshape(shape).expand_as(source), source, reduce, **options)
 
 
-def _at_slices(name: str, x: Tensor, dim: int, index: Tensor, source: Any) -> Last:
+def _slice_shape(x: Tensor, dim: int) -> list[int]:
+    shape = list(x.shape)
+    del shape[dim]
+    return shape
+
+
+def _at_slices(name: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Last:
     key = (*[WHOLE] * (dim % max(x.ndim, 1)), OPERAND)
-    if not is_number(source) and source.ndim and source.size(dim) != index.numel():
+    if source.ndim and source.size(dim) != index.numel():
         raise IndexError(f"there are {index.numel()} indices for {source.size(dim)} slices")
-    operands = [lifted(x), _stored(x, source), reshape(_positions(index, x, dim), [index.numel()])]
-    return (
-        (name, operands, {"index": key}) if x.ndim else ("reshape", [emit(name, *operands, index=key)], {"shape": ()})
-    )
+    if x.ndim and source.ndim and _slice_shape(source, dim) != _slice_shape(x, dim):
+        raise RuntimeError(f"the slices of {list(source.shape)} and {list(x.shape)} along {dim} must have one shape")
+    positions = reshape(_positions(index, x, dim), [index.numel()])
+    return _unlifted(x, name, [lifted(x), _stored(x, source), positions], key)
 
 
 ends_in("index_copy")(lambda *args: _at_slices("setitem", *args))
@@ -196,6 +208,8 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 @translates("masked_scatter_")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if mask.dtype is not torch.bool:
+        raise RuntimeError(f"masked_scatter_ only supports boolean masks, but got dtype {mask.dtype}")
     mask = mask.expand_as(x)
     positions = torch.where(mask, mask.flatten().cumsum(0).reshape(x.shape) - 1, 0)
     return x.copy_(torch.where(mask, source.take(positions), x)) if source.numel() or mask.any() else x

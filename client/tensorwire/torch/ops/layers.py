@@ -47,6 +47,8 @@ def _linear_backward(x: Tensor, g: Tensor, weight: Tensor, wanted: list[bool]) -
 def _embedding(
     weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Value:
+    if weight.ndim != 2:
+        raise RuntimeError("'weight' must be 2-D")
     return emit("embedding", read(ids), read(weight))
 
 
@@ -55,7 +57,10 @@ def _embedding_backward(g: Tensor, ids: Tensor, rows: int, padding_idx: int, by_
     if padding_idx >= 0:
         g = g.masked_fill((ids == padding_idx).unsqueeze(-1), 0)
     total = wrap(emit("embedding_backward", read(ids), read(g), rows=rows))
-    return total / ids.flatten().bincount(minlength=rows).clamp(min=1).unsqueeze(1) if by_frequency else total
+    if not by_frequency:
+        return total
+    counts = ids.new_zeros(rows).index_add(0, ids.flatten(), ids.new_ones(ids.numel()))
+    return total / counts.clamp(min=1).unsqueeze(1)
 
 
 @translates("embedding_renorm_")
@@ -94,6 +99,8 @@ for _name in "embedding_bag", "embedding_bag.padding_idx":
 
 
 def _softmax(name: str, x: Tensor, dim: int, to_float: bool) -> Value:
+    if not x.is_floating_point():
+        raise RuntimeError(f"{name} needs a floating point input, not {x.dtype}")
     return reshape(emit(name, cast(lifted(x), torch.float32 if to_float else x.dtype), axis=dim), x.shape)
 
 
@@ -147,6 +154,7 @@ torch.library.register_autograd("tensorwire::cross_entropy", _loss_gradient, set
 def _cross_entropy_loss(
     x: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
 ) -> Any:
+    target = target.long() if target.dtype is torch.uint8 else target
     if weight is not None or smoothing or target.dtype is not torch.int64 or x.ndim < 2 or not x.numel():
         return backend.composite(aten.cross_entropy_loss.default, x, target, weight, reduction, ignored, smoothing)
     return torch.ops.tensorwire.cross_entropy(x.movedim(1, -1), target, reduction, ignored)

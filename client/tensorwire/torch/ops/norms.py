@@ -110,14 +110,10 @@ def _group_norm(
 @translates("native_group_norm_backward", hot=True)
 def _group_norm_backward(g: Tensor, x: Tensor, mean: Tensor, factor: Tensor, weight: Any, *sizes: Any) -> Any:
     batch, channels, size, groups, wanted = sizes
-    split, statistics = (
-        (batch, groups, channels // groups, size),
-        [_shaped(s, (batch, groups, 1, 1)) for s in (mean, factor)],
-    )
+    split = batch, groups, channels // groups, size
+    statistics = _shaped(mean, (batch, groups, 1, 1)), _shaped(factor, (batch, groups, 1, 1))
     column = _shaped(weight, (*split[1:3], 1))
-    for_x, *rest = _gradients(
-        _shaped(g, split), _shaped(x, split), column, (statistics[0], statistics[1]), (2, 3), wanted
-    )
+    for_x, *rest = _gradients(_shaped(g, split), _shaped(x, split), column, statistics, (2, 3), wanted)
     totals = (_summed(each, (0, 3), weight, x) for each in rest)
     return for_x and reshape(for_x, x.shape), *(total and reshape(total, [channels]) for total in totals)
 
@@ -139,9 +135,8 @@ def _batch_norm(
     if not training:
         factor = emit("multiply", _running_factor(running_var, column, eps), _shaped(weight, column))
         out = emit("multiply", emit("subtract", cast(read(x), wide), _shaped(running_mean, column)), factor)
-        return cast(emit("add", out, _shaped(bias, column, 0)), x.dtype), *(
-            x.new_empty(0, dtype=wide) for _ in range(2)
-        )
+        out = cast(emit("add", out, _shaped(bias, column, 0)), x.dtype)
+        return out, x.new_empty(0, dtype=wide), x.new_empty(0, dtype=wide)
     out, *statistics = _normalize(read(x), _shaped(weight, column), _shaped(bias, column, 0), axes, eps)
     mean, factor, variance = (reshape(each, column[1:2]) for each in statistics)
     if running_mean is not None:
@@ -171,3 +166,10 @@ def _batch_norm_backward(g: Tensor, x: Tensor, weight: Any, *saved: Any) -> Any:
     for_x = cast(emit("multiply", for_x, _shaped(weight, column)), x.dtype)
     totals = (cast(reshape(total, column[1:2]), (x if weight is None else weight).dtype) for total in (along, plain))
     return [each if is_wanted else None for each, is_wanted in zip((for_x, *totals), wanted)]
+
+
+@translates("_weight_norm_interface_backward")
+def _weight_norm_backward(g: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int) -> Any:
+    unit = direction / norms
+    along = (g * unit).sum_to_size(length.shape)
+    return (length / norms * (g - unit * along)).to(direction.dtype), along.to(length.dtype)

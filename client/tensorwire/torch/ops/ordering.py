@@ -99,7 +99,11 @@ def _searchsorted(
     return cast(found, torch.int32 if out_int32 else torch.int64)
 
 
-translates("bucketize.Tensor bucketize.Scalar")(lambda x, edges, **options: _searchsorted(edges, x, **options))
+@translates("bucketize.Tensor bucketize.Scalar")
+def _bucketize(x: Any, edges: Tensor, **options: Any) -> Value:
+    if edges.ndim != 1:
+        raise RuntimeError(f"boundaries tensor must be 1 dimension, but got dim({edges.ndim})")
+    return _searchsorted(edges, x, **options)
 
 
 @translates("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")

@@ -33,6 +33,8 @@ def _taps(size: Any, window: dict[str, Sizes], dilation: Sizes, ceil_mode: bool)
     for length, taps, step, margin, gap in zip(size, *window.values(), dilation):
         count = (length + 2 * margin - gap * (taps - 1) - 1 + ceil_mode * (step - 1)) // step + 1
         count -= ceil_mode and (count - 1) * step >= length + margin
+        if count < 1 or not 0 <= 2 * margin <= gap * (taps - 1) + 1:
+            raise RuntimeError(f"a window of {taps} with a padding of {margin} does not fit a length of {length}")
         found.append(
             torch.arange(count, device="cpu")[:, None] * step - margin + torch.arange(taps, device="cpu") * gap
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tensorwire.torch.emitting import emit, make
 from tensorwire.torch.keys import next_key
-from tensorwire.torch.promotion import working
+from tensorwire.torch.promotion import check_fits, working
 from tensorwire.torch.storage import held, ours, read, wrap, write
 from tensorwire.torch.table import translates
 from tensorwire_shared.scalar import Scalar
@@ -21,6 +21,11 @@ def _draw(name: str, x: Tensor, generator: Any, dtype: torch.dtype | None = None
 def _unit(x: Tensor, generator: Any) -> Tensor:
     """From 0 up to but without 1."""
     return wrap(_draw("random_uniform", x, generator, working(x.dtype) if x.is_floating_point() else torch.float32))
+
+
+def _check_positive(name: str, parameter: float) -> None:
+    if not parameter > 0:
+        raise RuntimeError(f"expected {name} > 0.0, but found {name}={parameter}")
 
 
 @translates("uniform_")
@@ -48,6 +53,7 @@ def _integers(x: Tensor, low: int, high: int | None, *, generator: Any = None) -
         high = int(2 / torch.finfo(x.dtype).eps) + 1
     elif high is None:
         high = 2 if x.dtype is torch.bool else torch.iinfo(x.dtype).max + 1
+    check_fits(high - 1, x.dtype)
     write(x, _draw("random_integers", x, generator, torch.int64, low=Scalar(low), high=Scalar(high)))
     return x
 
@@ -63,7 +69,9 @@ def _permutation(n: int, *, generator: Any, out: Tensor) -> Tensor:
 
 @translates("bernoulli_.float bernoulli_.Tensor")
 def _bernoulli(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
-    if not isinstance(p, Tensor) and not 0 <= p <= 1:
+    if isinstance(p, Tensor):
+        torch._assert_async(((p >= 0) & (p <= 1)).all())
+    elif not 0 <= p <= 1:
         raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={p}")
     return x.copy_(_unit(x, generator) < p)
 
@@ -71,21 +79,26 @@ def _bernoulli(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
 @translates("exponential_")
 def _exponential(x: Tensor, rate: float = 1.0, *, generator: Any = None) -> Tensor:
     """Never 0, since sampling divides by it."""
+    _check_positive("lambda", rate)
     return x.copy_((-torch.log1p(-_unit(x, generator)) / rate).clamp(min=torch.finfo(x.dtype).tiny))
 
 
 @translates("cauchy_")
 def _cauchy(x: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Any = None) -> Tensor:
+    _check_positive("sigma", sigma)
     return x.copy_(median + sigma * torch.tan(math.pi * (_unit(x, generator) - 0.5)))
 
 
 @translates("log_normal_")
 def _log_normal(x: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None) -> Tensor:
+    _check_positive("std", std)
     return x.normal_(mean, std, generator=generator).exp_()
 
 
 @translates("geometric_")
 def _geometric(x: Tensor, p: float, *, generator: Any = None) -> Tensor:
+    if not 0 < p < 1:
+        raise RuntimeError(f"geometric_ expects p to be in (0, 1), but got p={p}")
     return x.copy_((torch.log1p(-_unit(x, generator)) / math.log1p(-p)).floor() + 1)
 
 
@@ -101,6 +114,18 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False, *, gene
     draws = _unit(edges.new_empty(len(edges), count), generator) * edges[:, -1:]
     found = [torch.searchsorted(row, own, right=True) for row, own in zip(edges, draws)]
     return torch.stack(found).reshape(*weights.shape[:-1], count)
+
+
+@translates("rrelu_with_noise")
+def _rrelu(
+    x: Tensor, slopes: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (low + high) / 2)
+    return x * slopes.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)
+
+
+translates("rrelu_with_noise_")(lambda x, *args: x.copy_(_rrelu(x, *args)))
 
 
 @translates("native_dropout", hot=True)

@@ -38,6 +38,8 @@ def _flip(x: Tensor, dims: list[int]) -> Value:
 
 @translates("roll")
 def _roll(x: Tensor, shifts: list[int], dims: Any = ()) -> Value:
+    if len(shifts) != max(len(dims), 1):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(shifts)}, dims: {len(dims)}")
     return emit("roll", read(x), shift=tuple(shifts), axis=tuple(dims) or None) if x.ndim else read(x)
 
 
