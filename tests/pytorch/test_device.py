@@ -190,3 +190,8 @@ def test_a_data_loader_with_forked_workers_and_pinning():
     ):
         total += batch.to(DEVICE, non_blocking=True).sum(0)
     assert total.tolist() == [84, 92, 100]
+
+
+def test_a_lazy_module_moves_before_it_has_sizes():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).to(DEVICE).double()
+    assert model(torch.randn(4, 2).double().to(DEVICE)).shape == (4, 3) and model[0].weight.device.type == DEVICE

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tensorwire.core import transfer
 from tensorwire.core.sink import Value
@@ -71,6 +72,7 @@ def _to_copy(
     x: Tensor, *, dtype: Any = None, device: Any = None, layout: Any = None, memory_format: Any = None, **ignored: Any
 ) -> Tensor | Value:
     """PyTorch's own would ask for pinned memory."""
+    x = x.data if is_lazy(x) else x  # a lazy module's parameter refuses to tell its shape
     dtype, device, memory_format = dtype or x.dtype, device or x.device, memory_format or torch.preserve_format
     if x.is_contiguous() and memory_format is torch.preserve_format and layout in (None, torch.strided):
         if device == x.device and dtype is not x.dtype:
