@@ -302,3 +302,18 @@ def test_fused_optimisers(name, options, scaled):
         return weight.detach(), weight.grad, optimiser.state[weight]
 
     agree(work, torch.randn(3, 4))
+
+
+def test_a_compiled_graph_draws_afresh_on_the_cpu(compile_):
+    shuffled, x = compile_(lambda x: x[torch.randperm(20)]), torch.arange(20, device=DEVICE)
+    with pytest.warns(RuntimeWarning, match="draws random numbers on the CPU"):
+        assert shuffled(x).tolist() != shuffled(x).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op")
+def test_a_checkpoint_in_a_compiled_graph_draws_the_same_dropout_again(compile_):
+    x = torch.ones(100, device=DEVICE, requires_grad=True)
+    y = compile_(lambda x: checkpoint(functional.dropout, x, use_reentrant=False))(x)
+    y.sum().backward()
+    same(x.grad, y.detach())
+    assert 0 < y.count_nonzero() < 100

@@ -18,7 +18,7 @@ from tensorwire.static.runner import Runner
 from tensorwire.tensor.base import Tensor as Ours
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, current_sink, recording, torch_errors
-from tensorwire.torch.graphs import Aliases, Interpreter
+from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu
 from tensorwire.torch.keys import KEYS
 from tensorwire.torch.storage import read, whole_storage, wrap
 from tensorwire_shared.caches import Cache
@@ -68,6 +68,8 @@ def _results_of(outputs: Sequence[Any], aliases: Aliases) -> tuple[list[Value], 
 class _Program:
     def __init__(self, module: torch.fx.GraphModule, aliases: Aliases, args: Sequence[Any]) -> None:
         """`args` has a value for each of the graph's tensors."""
+        if draws_on_cpu(module):
+            raise ProgramError("it draws random numbers on the CPU")
         first = next((x for x in args if isinstance(x, Value)), None)
         graph = Graph(session_of(first) if first else current_sink())  # type: ignore[arg-type]
         inputs = [graph.new_parameter(x.spec) if isinstance(x, Value) else x for x in args]

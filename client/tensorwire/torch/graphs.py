@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims.rng_prims import get_device, run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from tensorwire.torch import backend, device
 
 aten = torch.ops.aten
 
@@ -21,6 +25,43 @@ def _order_in_memory(x: Tensor) -> list[int]:
     """Its axes, the outermost first. A stride that varies counts as it was traced, and one from data as large."""
     strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in x.stride()]
     return sorted(range(x.ndim), key=lambda axis: -math.inf if strides[axis] is None else -strides[axis])
+
+
+def draws_on_cpu(module: GraphModule) -> bool:
+    """A program would keep those numbers as constants."""
+    draws = [
+        node for node in module.graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    ]
+    results = pytree.tree_leaves([node.meta.get("val") for node in draws])
+    return any(isinstance(x, Tensor) and x.device.type == "cpu" for x in results)
+
+
+def _state_holder(args: Any, kwargs: Any) -> Any:
+    """The module with the random state of the device that an op runs on."""
+    return device if get_device(args, kwargs) == backend.NAME else torch
+
+
+def _saving_state(op: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    return _state_holder(args, kwargs).get_rng_state(), op(*args, **kwargs)
+
+
+def _with_state(state: Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+    holder = _state_holder(args, kwargs)
+    current = holder.get_rng_state()
+    holder.set_rng_state(state)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        holder.set_rng_state(current)
+
+
+_STAND_INS: dict[Any, Any] = {
+    aten.view.default: torch.reshape,
+    aten._unsafe_view.default: torch.reshape,
+    # A checkpoint draws its numbers again through these, which know only PyTorch's own devices.
+    run_and_save_rng_state: _saving_state,
+    run_with_rng_state: _with_state,
+}
 
 
 class Aliases:
@@ -46,8 +87,9 @@ class Interpreter(torch.fx.Interpreter):
         self._unmade = set(aliases.storages)
 
     def run_node(self, node: Node) -> Any:
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            result = torch.reshape(*self.fetch_args_kwargs_from_env(node)[0])
+        if node.target in _STAND_INS:
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            result = _STAND_INS[node.target](*args, **kwargs)
         else:
             result = super().run_node(node)
         if self._unmade and (memory := _memory_of(node)) in self._unmade:
