@@ -195,3 +195,15 @@ def test_a_data_loader_with_forked_workers_and_pinning():
 def test_a_lazy_module_moves_before_it_has_sizes():
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).to(DEVICE).double()
     assert model(torch.randn(4, 2).double().to(DEVICE)).shape == (4, 3) and model[0].weight.device.type == DEVICE
+
+
+def test_what_needs_a_storages_own_memory_raises():
+    storage = torch.ones(2, device=DEVICE).untyped_storage()
+    for use in storage.new, lambda: storage.byteswap(torch.float32), lambda: torch.UntypedStorage(8, device=DEVICE):
+        with pytest.raises(NotImplementedError, match="storage"):
+            use()
+    assert torch.UntypedStorage(8, device="cpu").new().nbytes() == 0
+
+
+def test_a_power_of_a_half_is_a_root():
+    agree(lambda x: (x**0.5, x**-0.5), torch.tensor([-torch.inf, -0.0, 0, 4, torch.inf]))

@@ -21,7 +21,6 @@ _create = torch._C._acc.create_empty_tensor
 _storage_at = torch._C._construct_storage_from_data_pointer
 _set = torch.ops.aten.set_.source_Storage_storage_offset
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_ON_META = torch._C.DispatchKeySet(torch._C.DispatchKey.Meta)
 
 
 def register(module: ModuleType) -> None:

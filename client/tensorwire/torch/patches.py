@@ -45,6 +45,24 @@ def _fill_storage(storage: Any, *args: Any) -> Any:
     return storage.copy_(_set_from_file(_STORAGE(storage.nbytes()), *args))
 
 
+def _new_storage(kind: Any, *args: Any, **options: Any) -> Any:
+    """PyTorch would call an allocator that the device does not have, and crash."""
+    if options.get("device") is not None and str(options["device"]).startswith(backend.NAME):
+        raise NotImplementedError("a bare storage cannot be made on the tensorwire device; make a tensor")
+    return torch._C.StorageBase.__new__(kind, *args, **options)
+
+
+def _refuse_remote(name: str) -> None:
+    method = getattr(_STORAGE, name)
+
+    def guarded(storage: Any, *args: Any) -> Any:
+        if _is_remote(storage):
+            raise NotImplementedError(f"a storage on the tensorwire device has no {name}()")
+        return method(storage, *args)
+
+    setattr(_STORAGE, name, guarded)
+
+
 def _restore(storage: Any, location: str) -> Any:
     return _move_storage(storage, device=location) if location.startswith(backend.NAME) else None
 
@@ -54,6 +72,9 @@ def apply() -> None:
         setattr(torch.accelerator, name, getattr(device, name))
     _STORAGE.clone, _STORAGE.to = _clone_storage, _move_storage
     _STORAGE._write_file, _STORAGE._set_from_file = _write_storage, _fill_storage
+    _STORAGE.__new__ = _new_storage
+    for name in "new", "byteswap":
+        _refuse_remote(name)
     torch.serialization.register_package(15, lambda storage: None, _restore)
     # An upload is copied anyway, so pinning has nothing to gain.
     ATEN.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")

@@ -174,6 +174,8 @@ def _exp2(x: Tensor) -> Last:
 
 @ends_in("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar pow.Tensor")  # the last names only its in-place form
 def _pow(x: Any, y: Any) -> Last:
+    if type(y) is float and abs(y) == 0.5:  # PyTorch takes the root, which is NaN for -inf
+        return _inexact("sqrt", x) if y > 0 else _rsqrt(x)
     base, exponent = pair(x, y)
     if not isinstance(exponent, Value) or exponent.spec.kind != "i":
         return "pow", [base, exponent], {}
