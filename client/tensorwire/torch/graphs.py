@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims.rng_prims import get_device, run_and_save_rng_state, run_with_rng_state
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
@@ -38,7 +38,8 @@ def draws_on_cpu(module: GraphModule) -> bool:
 
 def _state_holder(args: Any, kwargs: Any) -> Any:
     """The module with the random state of the device that an op runs on."""
-    return device if get_device(args, kwargs) == backend.NAME else torch
+    devices = [x.device if isinstance(x, Tensor) else x for x in pytree.tree_leaves((args, kwargs))]
+    return device if any(isinstance(x, torch.device) and x.type == backend.NAME for x in devices) else torch
 
 
 def _saving_state(op: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
