@@ -43,7 +43,7 @@ def run(table: Table, encoded: Any) -> None:
         table.pending.finish()
     table.executor.running = id
     try:
-        instruction = instructions.decode(encoded)
+        instruction = instructions.decode(encoded, kind)
         if is_query:
             outcome.last_ticket = id
             table.executor.check_cancelled()
