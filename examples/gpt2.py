@@ -20,6 +20,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import tensorwire as tw
 
@@ -147,7 +148,7 @@ def main():
     options = parser.parse_args()
 
     config = json.loads(model_file(options.model, "config.json").read_text())
-    tokenizer = Tokenizer.from_file(str(model_file(options.model, "tokenizer.json"))).compile()
+    tokenizer = Tokenizer.from_file(str(model_file(options.model, "tokenizer.json")))
     prompt = list(tokenizer.encode(options.prompt).ids) or [config["eos_token_id"]]
     if len(prompt) + options.tokens > config["n_positions"]:
         parser.error(f"the prompt's {len(prompt)} tokens and --tokens may add up to {config['n_positions']}")
@@ -155,10 +156,10 @@ def main():
 
     with tw.connect() as session:
         remote = GPT2(config, tw.load(weights), tw, tw.nn)
-        text = tokenizer.decode_stream(prompt)
+        text = DecodeStream(prompt)
         print(options.prompt, end="", flush=True)
         for token in remote.generate(prompt, options.tokens):
-            print(text.step(token) or "", end="", flush=True)  # a character may take several tokens
+            print(text.step(tokenizer, token) or "", end="", flush=True)  # a character may take several tokens
         print()
         if options.compare:
             local = GPT2(config, load_file(weights), np, NumpyLayers)
