@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 PINS := pyproject.toml constraints.txt
 
 # The tests whose outcome depends on the kernels. They run again without ATen, and on a GPU.
@@ -34,10 +35,10 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-plain: $(VENV)/.dev
-	$(BIN)/python -m pytest -q --kernels plain $(KERNEL_TESTS) tests/sdk tests/pytorch tests/ecosystem tests/examples \
+	$(PYTEST) --kernels plain $(KERNEL_TESTS) tests/sdk tests/pytorch tests/ecosystem tests/examples \
 		tests/test_doc_examples.py $(ARGS)
 
 lint: $(VENV)/.dev

@@ -190,6 +190,7 @@ class Service:
         for session in self.sessions_of(None):
             self.close_session(session, "the server stopped")
         await self.workers.stop(list(self.workers.all), "the server stopped")
+        await self.workers.cancel_background()
 
     def _on_event(self, worker: Worker, message: Broken | None) -> None:
         if message is not None:

@@ -96,6 +96,11 @@ class Workers:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    async def cancel_background(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
     def _spawn(self, process: WorkerProcess) -> Worker:
         self.all.append(Worker(process, self._start, self._handle))
         return self.all[-1]
