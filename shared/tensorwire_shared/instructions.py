@@ -49,6 +49,12 @@ class Stats(NamedTuple):
     ticket: int
 
 
+class Usage(NamedTuple):
+    ticket: int
+    place: str
+    resets_peak: bool
+
+
 class Profile(NamedTuple):
     ticket: int
     on: bool | None  # start, stop and report, or just stop
@@ -96,7 +102,7 @@ class Reply(NamedTuple):
     results: Sequence[tuple[Failure | None, Any]]  # one for each query
 
 
-Query: TypeAlias = Get | Describe | Sync | Stats | Profile | Publish | Lookup | Unpack | Unpublish | Published
+Query: TypeAlias = Get | Describe | Sync | Stats | Usage | Profile | Publish | Lookup | Unpack | Unpublish | Published
 Control: TypeAlias = Put | Define | Query
 
 _NAMES: dict[type[Control], str] = {
@@ -106,6 +112,7 @@ _NAMES: dict[type[Control], str] = {
     Describe: "describe",
     Sync: "sync",
     Stats: "stats",
+    Usage: "usage",
     Profile: "profile",
     Publish: "publish",
     Lookup: "lookup",

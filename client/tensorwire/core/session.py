@@ -142,7 +142,6 @@ class Session(Sink):
         self.random_state = (secrets.randbits(63), 0)
         self.profile: Observer | None = None
         self.round_trips = 0
-        self._peaks: dict[str, int] = {}
         self._queued_bytes = 0
         self._ended = False
         self._wake: SimpleQueue[None] = SimpleQueue()
@@ -296,24 +295,15 @@ class Session(Sink):
 
     def stats(self) -> Stats:
         """What the session holds once everything issued so far has run. It does not count as a round trip."""
-        held = self._ask_stats()
+        (held,) = self.ask([instructions.Stats(next(self.ids))], counts=False, raises=False)
         return Stats(held["tensors"], held["bytes"], self.round_trips)
 
     def memory(self, place: Place, reset_peak: bool = False) -> Memory:
         """As `stats`, for one place. The peak includes kernels' workspaces."""
-        places = self._ask_stats().get("places")
-        if places is None:
+        answers = self.ask([instructions.Usage(next(self.ids), str(place), reset_peak)], counts=False, raises=False)
+        if not answers:
             raise UnsupportedError("this server is too old to report its memory by place")
-        held, _, free = places[place]
-        if reset_peak:
-            self._peaks[place] = held
-        return Memory(held, self._peaks[place], free)
-
-    def _ask_stats(self) -> Any:
-        (held,) = self.ask([instructions.Stats(next(self.ids))], counts=False, raises=False)
-        for place, (_, peak, _) in held.get("places", {}).items():
-            self._peaks[place] = max(peak, self._peaks.get(place, 0))
-        return held
+        return Memory(*answers[0])
 
     def close(self) -> None:
         """Wait for queued work, free the session's tensors, and raise for an op that failed unseen."""

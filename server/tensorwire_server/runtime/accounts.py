@@ -85,7 +85,7 @@ class Tab:
     def __init__(self, account: Account) -> None:
         self.account, self.pool, self.place = account, account.pool, account.pool.place
         self.held = 0
-        self.peak = 0  # since it was last reported; the fast path for small ops does not move it
+        self.peak = 0  # since it was last reset; the fast path for small ops does not move it
 
     def charge(self, nbytes: int) -> None:
         self.held += nbytes

@@ -23,9 +23,10 @@ from tensorwire_shared.instructions import (
     Sync,
     Unpack,
     Unpublish,
+    Usage,
 )
 from tensorwire_shared.limits import MAX_NAMES, MIB, check_name
-from tensorwire_shared.places import CPU
+from tensorwire_shared.places import CPU, Place
 from tensorwire_shared.specs import spec_from_wire
 
 _BYTES_PER_SHARE = 128
@@ -96,14 +97,19 @@ def _sync(table: Table, query: Sync) -> None:
     table.executor.synchronize()
 
 
-def _stats(table: Table, query: Stats) -> dict[str, Any]:
+def _stats(table: Table, query: Stats) -> dict[str, int]:
     table.executor.give_up_turn()
     tensors = [cell for cell in table.cells.values() if cell.spec is not NOT_A_TENSOR]
-    held, places = bytes_by_place(tensors), {}
-    for place, tab in table.executor.tabs.items():
-        places[str(place)] = held.get(place, 0), max(tab.peak, held.get(place, 0)), max(0, tab.account.room)
-        tab.peak = 0
-    return {"tensors": len(tensors), "bytes": sum(held.values()), "places": places}
+    return {"tensors": len(tensors), "bytes": sum(bytes_by_place(tensors).values())}
+
+
+def _usage(table: Table, query: Usage) -> tuple[int, int, int]:
+    table.executor.give_up_turn()
+    place = table.executor.planner.backend(Place(query.place)).place
+    tab = table.executor.tabs[place]
+    held = bytes_by_place(cell for cell in table.cells.values() if cell.spec is not NOT_A_TENSOR).get(place, 0)
+    tab.peak = held if query.resets_peak else max(tab.peak, held)
+    return held, tab.peak, max(0, tab.account.room)
 
 
 def _profile(table: Table, query: Profile) -> Any:
@@ -162,6 +168,7 @@ _HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
     Describe: _describe,
     Sync: _sync,
     Stats: _stats,
+    Usage: _usage,
     Profile: _profile,
     Publish: _publish,
     Lookup: _lookup,
