@@ -53,7 +53,7 @@ async def heartbeat(request: Request, session: SessionId) -> Response:
 async def cancel(request: Request, session: SessionId) -> None:
     """Cancel queued work. A kernel that is running finishes first."""
     wanted = await codec.read_model(request, KIB, models.CancelRequest)
-    service_of(request).cancel(session_of(request, session, "batches"), wanted.through)
+    await service_of(request).cancel_and_wait(session_of(request, session, "batches"), wanted.through)
 
 
 @router.get("/{session}/stream", status_code=101, response_class=Response)
@@ -100,7 +100,7 @@ async def batches(
     found = session_of(request, session, "batches")
     body = await codec.read_body(request, MIB)
     service = service_of(request)
-    service.cancel(found, cancelled)
+    await service.cancel_and_wait(found, cancelled)
     pipe = found.pipe
     if pipe is None or pipe.number != connection:
         service.check_connection(found, connection)

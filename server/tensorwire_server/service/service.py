@@ -31,6 +31,7 @@ log = logging.getLogger("tensorwire")
 _MAX_REMEMBERED = 4096
 _MAX_BACKLOG = 1024  # messages that a frozen worker has not read, each of which may hold a socket
 _PULSE_SECONDS = 0.25  # well within the second that the least patient client gives a heartbeat
+_CANCEL_SECONDS = 3  # enough for a worker to start; one that is frozen runs no batch meanwhile
 _AT_WORK = Pulse(busy=True, connected=True, quiet=float("inf"))
 
 
@@ -153,6 +154,12 @@ class Service:
         if through > session.cancelled:
             self.send(session, Cancel(session.id, through))
             session.cancelled = through
+
+    async def cancel_and_wait(self, session: Session, through: int) -> None:
+        """Batches reach the worker by a socket of their own, so the next one could otherwise overtake this."""
+        if through > session.cancelled:
+            self.cancel(session, through)
+            await asyncio.wait([self.sessions[session.id][1].put(Probe(session.id, False))], timeout=_CANCEL_SECONDS)
 
     async def pulse(self, session: Session, is_heartbeat: bool) -> Pulse:
         """A worker that is starting, or that a kernel keeps from answering, is at work."""
