@@ -124,7 +124,7 @@ _KINDS = {name: kind for kind, name in _NAMES.items()}
 
 
 def encode(instruction: Control) -> Encoded:
-    return (_NAMES[type(instruction)],) + instruction
+    return _NAMES[type(instruction)], *instruction
 
 
 def encode_op(
@@ -142,14 +142,13 @@ def kind_of(encoded: Any) -> type[Control] | None:
     return None
 
 
-def decode(encoded: Any, kind: type[Control] | None = None) -> Control:
-    """`kind` is what `kind_of` gave, if the caller has asked already."""
-    kind = kind or kind_of(encoded)
+def decode(encoded: Any) -> Control:
+    kind = kind_of(encoded)
     if kind is None:
         raise ProtocolError(f"{brief(encoded)} is not an instruction")
     if len(encoded) - 1 != len(kind._fields):
         raise ProtocolError(f"{encoded[0]} takes {len(kind._fields)} fields, not {len(encoded) - 1}")
-    return tuple.__new__(kind, encoded[1:])  # `_make` takes three times as long
+    return kind._make(encoded[1:])
 
 
 def decode_op(encoded: Any) -> Op | None:

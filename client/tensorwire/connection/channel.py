@@ -337,8 +337,7 @@ class Channel:
     def _read_replies(self, link: Link, until: int) -> None:
         link.until = until
         while self._answered < until:
-            reply: Reply = self._reader.header()
-            number, following, failed, results = reply
+            number, following, failed, results = Reply._make(self._reader.header())
             if number != self._answered + 1:
                 raise ProtocolError(f"expected the reply to batch {self._answered + 1}, not {number}")
             batch = self._batches[number]

@@ -44,7 +44,7 @@ def run(table: Table, encoded: Any) -> None:
         table.pending.finish()
     table.executor.running = id
     try:
-        instruction = instructions.decode(encoded, kind)
+        instruction = instructions.decode(encoded)
         if is_query:
             outcome.last_ticket = id
             table.executor.check_cancelled()

@@ -46,10 +46,10 @@ class Interpreter(Table):
 
     def run(self, instructions: Sequence[Any], settles: bool = False) -> Outcome:
         """With `settles`, the outcome has every failure, even if that means waiting for a device."""
-        position, end = 0, len(instructions)
-        self._until_turn = 0 if end > _LONG_BATCH else OPS_PER_TURN
+        position = 0
+        self._until_turn = 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
         try:
-            while position < end and (position := self._run_quick(instructions, position)) < end:
+            while (position := self._run_quick(instructions, position)) < len(instructions):
                 self._step(instructions, position)
                 position += 1
         finally:

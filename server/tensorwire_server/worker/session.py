@@ -19,6 +19,7 @@ from tensorwire_server.worker.connection import Connection, Disconnected
 from tensorwire_server.worker.messages import Pulse
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, SessionLostError, TensorwireError, brief
+from tensorwire_shared.instructions import Reply
 from tensorwire_shared.limits import MAX_UNACKNOWLEDGED
 from tensorwire_shared.specs import Spec, spec_from_wire
 
@@ -226,7 +227,7 @@ class Session:
         failures, downloads, results = outcome.failures, outcome.downloads, outcome.results
         failed = (failures[0], [failure.origin for failure in failures[1:32]]) if failures else None
         following = sum([cell.spec.nbytes for cell in downloads]) if downloads else 0
-        connection.send(wire.frame(wire.pack((number, following, failed, results))))  # a `Reply`, built by hand
+        connection.send(wire.frame(wire.pack(Reply(number, following, failed, results))))
         for cell in downloads:
             for piece in self.executor.pieces(cell):
                 connection.send(wire.PREFIX.pack(wire.BIN32, len(piece)))
