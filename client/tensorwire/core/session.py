@@ -96,6 +96,10 @@ class Memory(NamedTuple):
     free: int  # of what its user may hold
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no")
+
+
 def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
     """These queues stand in for events, whose lock a finalizer or Ctrl-C could find held, or leave so."""
     try:
@@ -136,7 +140,7 @@ class Session(Sink):
         self._gpu_problem = info["gpu_problem"]
         self.queue, self.sites, self.ids = self.channel.queue, self.channel.sites, self.channel.ids
         self.enqueue = self.queue.append
-        self.waits_each_op = os.environ.get("TENSORWIRE_SYNC", "").strip().lower() not in ("", "0", "false", "no")
+        self.waits_each_op = is_switched_on("TENSORWIRE_SYNC")
         self.threshold = BATCH_INSTRUCTIONS  # an op that finds this many instructions queued calls `attend`
         self.write_lock = threading.RLock()
         self.random_state = (secrets.randbits(63), 0)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorwire.core.recording import Recording
 from tensorwire.core.session import Remote
 from tensorwire.core.sink import Operand, Sink, Value
+from tensorwire.tensor.steps import Step, block_of
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import broadcast, emit, make, reshape, sink_for, torch_errors
 from tensorwire.torch.promises import Promise, keep_all
@@ -148,7 +148,7 @@ def write(x: Tensor, value: Value) -> None:
     base_shape = held(x).spec.shape
     way = route(base_shape, x.storage_offset(), shape, x.stride())
     if way is None:
-        flat = _view_block(held(x).spec.at(None), (("reshape", (("shape", (math.prod(base_shape),)),)),))
+        flat = _view_block(held(x).spec, (("reshape", (("shape", (math.prod(base_shape),)),)),))
         replace(storage, "setitem", [whole_storage(x), value, _positions(x)], {"index": (OPERAND,), "view": flat})
     elif way.is_whole:
         storage.value = reshape(_in_memory_order(_filled(value, way.compact_shape), way), base_shape)  # type: ignore[attr-defined]
@@ -171,17 +171,13 @@ def _write_part(x: Tensor, value: Value, way: Route) -> None:
         value = reshape(value, ())
     *before, (_, selection) = way.into_part
     steps = tuple((name, tuple(attrs.items())) for name, attrs in before)
-    view = _view_block(held(x).spec.at(None), steps) if steps else None
+    view = _view_block(held(x).spec, steps)
     replace(x.untyped_storage(), "setitem", [whole_storage(x), value], {**selection, "view": view})
 
 
 @functools.lru_cache(1024)
-def _view_block(spec: Spec, steps: tuple[tuple[str, Any], ...]) -> Block:
-    recording = Recording()
-    value = source = recording.new_parameter(spec)
-    for name, attrs in steps:
-        (value,) = recording.emit(name, [value], dict(attrs))
-    return recording.block([source], [value])
+def _view_block(spec: Spec, steps: tuple[tuple[str, Any], ...]) -> Block | None:
+    return block_of(spec, tuple(Step(name, (), dict(attrs)) for name, attrs in steps))
 
 
 def replace(storage: Any, name: str, operands: list[Operand], attrs: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorwire_shared.attributes import ELLIPSIS
@@ -27,6 +27,11 @@ class Route(NamedTuple):
 
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(max(1, size) for size in shape[n + 1 :]) for n in range(len(shape)))
+
+
+def extent(offset: int, shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements that a storage needs for this view."""
+    return 0 if 0 in shape else offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 @functools.lru_cache(4096)

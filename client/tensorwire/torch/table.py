@@ -4,7 +4,6 @@ An op's in-place and `out=` forms are made from its plain one.
 """
 
 import functools
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
 from tensorwire.connection.sites import warn
+from tensorwire.core.session import is_switched_on
 from tensorwire.core.sink import Operand, Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit
@@ -89,7 +89,7 @@ def ends_in(names: str) -> Callable[[_F], _F]:
 
 def lacks(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Refuse an op, or this use of it, unless the user has asked for it to run on the client."""
-    if os.environ.get("TENSORWIRE_TORCH_FALLBACK", "").strip().lower() in ("", "0", "false", "no"):
+    if not is_switched_on("TENSORWIRE_TORCH_FALLBACK"):
         raise NotImplementedError(
             f"{op.name()} does not run on the tensorwire device; "
             "with TENSORWIRE_TORCH_FALLBACK=1 it runs on this machine's CPU instead"

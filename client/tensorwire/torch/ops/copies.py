@@ -13,7 +13,7 @@ from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, emit, torch_errors
 from tensorwire.torch.ops.creation import blank
 from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, ours, read, value_in, write
-from tensorwire.torch.strides import contiguous_strides
+from tensorwire.torch.strides import contiguous_strides, extent
 from tensorwire.torch.table import ATEN, overload, register, translates
 from tensorwire_shared import dtypes
 from tensorwire_shared.specs import spec_of
@@ -97,11 +97,6 @@ for _key in backend.KEY, f"Autograd{backend.KEY}":
     ATEN.impl("_has_compatible_shallow_copy_type", _can_take_data, _key)
 
 
-def _extent(offset: int, shape: Any, strides: Any) -> int:
-    """The elements that a storage needs."""
-    return 0 if 0 in shape else int(offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)))
-
-
 def _grown(storage: Any, dtype: torch.dtype, count: int) -> Any:
     """A storage cannot change its size, so a larger one shares its attributes, and with them its value."""
     old, nbytes = value_in(storage), count * dtype.itemsize
@@ -121,7 +116,7 @@ def _set(x: Tensor, source: Any, offset: int, shape: list[int], strides: Any = (
     storage, strides = getattr(source, "_untyped_storage", source), strides or contiguous_strides(tuple(shape))
     if storage.device != x.device:
         raise RuntimeError(f"Attempted to set the storage of a tensor on {x.device} to a storage on {storage.device}")
-    storage = _grown(storage, x.dtype, _extent(offset, shape, strides))
+    storage = _grown(storage, x.dtype, extent(offset, shape, strides))
     backend.point(x, storage, offset, shape, strides)
     value = storage.value
     if value.spec.dtype == dtypes.uint8 and x.itemsize > 1 and x.is_contiguous() and x.nbytes == value.spec.nbytes:

@@ -11,21 +11,18 @@ from tensorwire.torch.device import place_of
 from tensorwire.torch.emitting import current_sink, make, reshape
 from tensorwire.torch.promotion import as_value, check_fits, is_number, number
 from tensorwire.torch.storage import Blank, held, ours, wrap, write
+from tensorwire.torch.strides import extent
 from tensorwire.torch.table import translates
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import spec_of
 
 
-def unset(shape: Any, dtype: torch.dtype | None, device: torch.device) -> Blank:
+def blank(shape: Any, dtype: torch.dtype | None, device: torch.device) -> Tensor:
     sink, index = current_sink(), device.index or 0
     place = sink.places[index] if index < len(sink.places) else place_of(index)
     if min(shape, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension: {list(shape)}")
-    return Blank(spec_of(tuple(shape), ours(dtype or torch.get_default_dtype()), place), sink)
-
-
-def blank(shape: Any, dtype: torch.dtype | None, device: torch.device) -> Tensor:
-    return wrap(unset(shape, dtype, device))
+    return wrap(Blank(spec_of(tuple(shape), ours(dtype or torch.get_default_dtype()), place), sink))
 
 
 @translates("empty.memory_format")
@@ -39,13 +36,13 @@ def _empty(shape: list[int], *, dtype: Any = None, device: Any, memory_format: A
 @translates("empty_strided")
 def _empty_strided(shape: list[int], strides: Any, *, dtype: Any = None, device: Any, **ignored: Any) -> Tensor:
     """The value that it will hold has its axes in the order of memory."""
-    extent = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    count = extent(0, shape, strides)
     moving = [n for n, size in enumerate(shape) if size != 1]
     stored = list(shape)
     for position, axis in zip(moving, sorted(moving, key=lambda n: -strides[n])):
         stored[position] = shape[axis]
     x = blank(stored, dtype, device)
-    x = x if x.numel() == extent else blank([extent], dtype, device)
+    x = x if x.numel() == count else blank([count], dtype, device)
     if stored == shape and x.stride() == tuple(strides):
         return x
     return backend.point(x, x.untyped_storage(), 0, shape, strides)
@@ -84,7 +81,7 @@ def _arange(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
     """Floats are computed in float64, as PyTorch's are."""
     if step == 0 or (end - start) * step < 0:
         raise RuntimeError("upper bound and lower bound inconsistent with step sign")
-    kind = float if out.is_floating_point() or out.dtype is not torch.int64 else int
+    kind = int if out.dtype is torch.int64 else float
     first, last, stride = (Scalar(kind(each)) for each in (start, end, step))
     return _into(out, make("arange", held(out), start=first, stop=last, step=stride))
 
