@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorwire_server.backends.cpu import geometry
+from tensorwire_server.backends.cpu.block import SCRATCH
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.compiler import FEATURES, Code, compiled
-from tensorwire_server.backends.cpu.printer import SCRATCH, Shape
+from tensorwire_server.backends.cpu.printer import Shape
 from tensorwire_server.backends.cpu.threads import TEAM
 from tensorwire_server.backends.loops.assembly import Loop
 from tensorwire_server.backends.loops.graph import FUNCTIONS

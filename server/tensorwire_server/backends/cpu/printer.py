@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorwire_server.backends.cpu import geometry as g
-from tensorwire_server.backends.cpu.text import Function, Variable
+from tensorwire_server.backends.cpu.block import CLAIMED, FINISHED, SCRATCH, THREADS, BlockPrinter
+from tensorwire_server.backends.cpu.text import Variable
 from tensorwire_server.backends.cpu.tiles import Range, Span, copy_tile, span
 from tensorwire_server.backends.cpu.totals import RowTotal, wide_dtype
 from tensorwire_server.backends.cpu.vectors import Vectors, stored_type
@@ -18,9 +19,6 @@ from tensorwire_server.backends.loops.graph import FUNCTIONS, Node, depths, iden
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 
-CLAIMED, FINISHED, THREADS = range(3)
-SCRATCH = 8  # so that nothing else is on the counters' cache line
-DATA_OFFSET = object.__basicsize__  # of an array's pointer to its elements, which NumPy's binary interface fixes
 _AHEAD_BYTES = 1024
 _COSTLY = FUNCTIONS | {"rem", "position"}
 
@@ -39,10 +37,10 @@ class Shape(NamedTuple):
     width: int
 
 
-class Printer:
+class Printer(BlockPrinter):
     def __init__(self, shape: Shape) -> None:
+        super().__init__()
         self._shape, self._nodes, self._modes = shape, shape.nodes, shape.modes
-        self._f = Function()
         self._v = Vectors(self._f, shape.width)
         self._streams = range(len(shape.stored))
         self._positions = {node.data for node in shape.nodes if node.op == "position"}
@@ -73,21 +71,11 @@ class Printer:
             self._count(FINISHED, f.integer("sub", last, first))
         return f.text("@run(ptr %block)")
 
-    def _word(self, index: int | str, kind: str = "i64") -> str:
-        address = self._f.let(f"getelementptr i64, ptr %block, i64 {index}")
-        return self._f.let(f"load {kind}, ptr {address}, !invariant.load !{{}}")
-
-    def _count(self, counter: int, step: str | int) -> str:
-        return self._f.let(f"atomicrmw add ptr {self._f.offset('%block', 8 * counter)}, i64 {step} acq_rel")
-
     def _field(self, name: str) -> str:
         return self._word(self._geometry + g.Fields._fields.index(name))
 
     def _stride(self, name: str, stream: int) -> str:
         return self._word(self._geometry + len(g.Fields._fields) + g.STRIDES.index(name) * len(self._streams) + stream)
-
-    def _data(self, word: int) -> str:
-        return self._f.let(f"load ptr, ptr {self._f.offset(self._word(word, 'ptr'), DATA_OFFSET)}")
 
     def _scratch(self, number: int) -> str:
         f, nbytes = self._f, self._f.integer("mul", self._field("scratch_elements"), 8)

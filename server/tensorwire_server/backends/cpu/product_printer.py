@@ -8,8 +8,8 @@ overlaps gets the same bits again, since an element's terms are always added in 
 import itertools
 from typing import NamedTuple
 
-from tensorwire_server.backends.cpu.printer import CLAIMED, DATA_OFFSET, FINISHED, SCRATCH, THREADS
-from tensorwire_server.backends.cpu.text import Function, Variable
+from tensorwire_server.backends.cpu.block import CLAIMED, FINISHED, SCRATCH, THREADS, BlockPrinter
+from tensorwire_server.backends.cpu.text import Variable
 from tensorwire_server.backends.cpu.tiles import Span, copy_tile
 from tensorwire_server.backends.cpu.vectors import Vectors
 from tensorwire_shared.dtypes import float32
@@ -37,34 +37,28 @@ class Fields(NamedTuple):
     task_rows: int
 
 
-class ProductPrinter:
+class ProductPrinter(BlockPrinter):
     def __init__(self) -> None:
-        self._f = Function()
+        super().__init__()
         self._v = Vectors(self._f, LANES)
 
     def text(self) -> str:
         f = self._f
-        panel_bytes, thread = f.integer("mul", self._field("terms"), 4 * COLUMNS), self._count(THREADS)
+        panel_bytes, thread = f.integer("mul", self._field("terms"), 4 * COLUMNS), self._count(THREADS, 1)
         with f.forever() as done:
-            task = self._count(CLAIMED)
+            task = self._count(CLAIMED, 1)
             f.go_on_if(f.integer("icmp slt", task, self._word(3)), done)
             # Only now: by the time that a late helper gets here with no task, the arrays may have been freed.
-            self._panel = self._moved(self._data("panels"), thread, panel_bytes)
+            self._panel = self._moved(self._array("panels"), thread, panel_bytes)
             self._task(task)
-            self._count(FINISHED)
+            self._count(FINISHED, 1)
         return f.text("@run(ptr %block)")
 
-    def _word(self, index: int, kind: str = "i64") -> str:
-        return self._f.let(f"load {kind}, ptr {self._f.offset('%block', 8 * index)}, !invariant.load !{{}}")
+    def _field(self, name: str) -> str:
+        return self._word(SCRATCH + Fields._fields.index(name))
 
-    def _field(self, name: str, kind: str = "i64") -> str:
-        return self._word(SCRATCH + Fields._fields.index(name), kind)
-
-    def _data(self, name: str) -> str:
-        return self._f.let(f"load ptr, ptr {self._f.offset(self._field(name, 'ptr'), DATA_OFFSET)}")
-
-    def _count(self, counter: int) -> str:
-        return self._f.let(f"atomicrmw add ptr {self._f.offset('%block', 8 * counter)}, i64 1 acq_rel")
+    def _array(self, name: str) -> str:
+        return self._data(SCRATCH + Fields._fields.index(name))
 
     def _moved(self, pointer: str, count: str | int, stride: str | int) -> str:
         return self._f.offset(pointer, self._f.integer("mul", count, stride))
@@ -79,15 +73,15 @@ class ProductPrinter:
         biases = self._biases(column)
         with f.loop(0, rows, ROWS) as wanted:
             row = f.integer("add", top, f.least(wanted, f.integer("sub", rows, ROWS)))
-            first, stride = self._data("first"), field("first_row_stride")
+            first, stride = self._array("first"), field("first_row_stride")
             starts = [self._moved(first, f.integer("add", row, n), stride) for n in range(ROWS)]
             before = f.integer("add", f.integer("mul", row, field("columns")), column)
-            self._tile(starts, biases, self._moved(self._data("out"), before, 4))
+            self._tile(starts, biases, self._moved(self._array("out"), before, 4))
 
     def _fill_panel(self, column: str) -> None:
         f, v, terms = self._f, self._v, self._field("terms")
         down, along = self._field("second_term_stride"), self._field("second_column_stride")
-        source = self._moved(self._data("second"), column, along)
+        source = self._moved(self._array("second"), column, along)
         for is_dense in f.either(f.integer("icmp eq", along, 4)):
             if is_dense:
                 with f.loop(0, terms) as term:
@@ -104,7 +98,7 @@ class ProductPrinter:
         biases = [f.variable(v.type(float32), "zeroinitializer") for _ in range(COLUMNS // LANES)]
         for has_bias in f.either(f.integer("icmp ne", self._field("bias"), 0)):
             for n, bias in enumerate(biases if has_bias else ()):
-                start = self._moved(self._data("bias"), f.integer("add", column, n * LANES), 4)
+                start = self._moved(self._array("bias"), f.integer("add", column, n * LANES), 4)
                 f.set(bias, v.load(start, float32, None))
         return biases
 

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from tensorwire_server.backends.base import Array, Kernel
+from tensorwire_server.backends.cpu.block import SCRATCH
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.compiler import FEATURES, Code, processor
 from tensorwire_server.backends.cpu.geometry import SQUARE
-from tensorwire_server.backends.cpu.printer import SCRATCH
 from tensorwire_server.backends.cpu.product_printer import COLUMNS, ROWS, Fields, ProductPrinter
 from tensorwire_server.backends.cpu.threads import TEAM
 from tensorwire_shared.calls import Call
