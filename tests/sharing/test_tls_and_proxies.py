@@ -131,6 +131,7 @@ def test_behind_nginx(team, nginx, files, scheme, prefix, used):
 
 def test_insisting_on_the_stream_names_the_proxy_and_leaves_no_session(team, nginx):
     vision = team.add("vision")
+    vision.connect().close()  # a worker that is still starting would list the session as closing
     with pytest.raises(tw.ProtocolError, match="proxy may have removed"):
         tw.connect(f"{nginx['http']}/plain", vision.token, "stream")
     assert vision.status()["sessions"] == []
