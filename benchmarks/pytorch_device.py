@@ -20,7 +20,8 @@ import peers
 import tensorwire as tw
 from libraries.base import Arrays, Loss
 from libraries.on_torch import PyTorch
-from measuring import Paired, Row, Setting, child, duration, paired, timed
+from measuring import Paired, Row, Setting, duration, paired, timed
+from training import DELAY
 
 DEVICE, MODEL = "tensorwire", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAIN, TOKENS = 2000, 32
@@ -114,28 +115,24 @@ def torch_training(setting: Setting) -> Iterator[Row]:
         yield compiled.at_most("The same under `torch.compile`", "PyTorch eager", 1)
 
 
-def _hundred_steps() -> float:
-    library = OnDevice(DEVICE)
-    step = networks.resnet(library)
-    images = library.batch[0].cpu()
-    step()[0].item()
-
-    def run() -> None:
-        for n in range(1, 101):
-            library.batch[0].copy_(images.roll(n, -1))
-            (loss,) = step()
-            assert n % 25 or loss.item() < 1
-
-    return timed(run)
-
-
 def torch_far_away(setting: Setting) -> Iterator[Row]:
     importlib.import_module("tensorwire.torch")
-    near = _hundred_steps()
-    with child("training.py", setting.server.port) as url, tw.connect(url):
-        far = _hundred_steps()
+    relays = importlib.import_module("relay")  # of the tests, which rgpu's side does not have on its path
+    with relays.Relay(setting.server.port, delay=DELAY / 2) as relay, tw.connect(relay.url):
+        library = OnDevice(DEVICE)
+        step = networks.resnet(library)
+        images = library.batch[0].cpu()
+
+        def until_a_read(delay: float) -> None:
+            relay.delay = delay / 2
+            for n in range(25):
+                library.batch[0].copy_(images.roll(n, -1))
+                (loss,) = step()
+            assert loss.item() < 1
+
+        times = paired(lambda: until_a_read(DELAY), lambda: until_a_read(0), pairs=4)
     job = "100 ResNet-18 steps with 50 ms of latency, each with a fresh batch of 4.6 MiB, reading every 25th loss"
-    yield Paired(far, near, far / near).at_most(job, "no delay", 1.15)
+    yield Paired(4 * times.ours, 4 * times.baseline, times.ratio).at_most(job, "no delay", 1.15)
 
 
 if __name__ == "__main__":

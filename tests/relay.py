@@ -11,6 +11,7 @@ from collections import deque
 
 UP, DOWN = "up", "down"  # towards the server, and towards the client
 _READ_BYTES = 1 << 20
+_CATCH_UP_SECONDS = 0.05  # a thread that wakes this late does not cost the line any of its rate
 _IN_FLIGHT_READS = 4096  # on a link with a delay; far more than its bandwidth-delay product
 
 
@@ -41,7 +42,8 @@ class Relay:
     """
 
     def __init__(self, port, delay=0.0, rate=None):
-        self.target, self._delay, self._rate = port, delay, rate  # `target` may be changed, for new connections
+        self.target, self._rate = port, rate  # `target` may be changed, for new connections
+        self.delay = delay  # if it is not 0, it may be changed at any time
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -133,7 +135,7 @@ class Relay:
 
     def _forward(self, link, source, target, direction):
         chunks = _chunks(source)
-        if self._delay or self._rate:
+        if self.delay or self._rate:
             chunks = self._late(chunks)
         try:
             for data in chunks:
@@ -163,23 +165,23 @@ class Relay:
 
         def read():
             for data in chunks:
-                flying.put((time.monotonic() + self._delay, data))
+                flying.put((time.monotonic() + self.delay, data))
             flying.put((0, b""))
 
         _spawn(read)
+        free = 0.0  # when the line will have carried what it has been given
         while True:
             due, data = flying.get()
             if not data:
                 return
-            if (wait := due - time.monotonic()) > 0:
-                time.sleep(wait)
-            if not self._rate:
-                yield data
-                continue
-            step = max(1, int(self._rate / 50))
+            step = max(1, int(self._rate / 200)) if self._rate else len(data)
             for start in range(0, len(data), step):
-                yield (part := data[start : start + step])
-                time.sleep(len(part) / self._rate)
+                part = data[start : start + step]
+                free = max(free, due, time.monotonic() - _CATCH_UP_SECONDS)
+                free += len(part) / self._rate if self._rate else 0
+                if (wait := free - time.monotonic()) > 0:
+                    time.sleep(wait)
+                yield part
 
     def _allowance(self, nbytes, direction):
         with self._lock:
