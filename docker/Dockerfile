@@ -29,7 +29,7 @@ RUN /opt/tools/bin/hatchling build --target wheel \
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --create-home tensorwire \
-    && install -d -o 10001 -g 10001 /var/cache/tensorwire
+    && install -d -o 10001 -g 10001 /var/cache/tensorwire /var/lib/tensorwire
 COPY --from=build /opt/tensorwire /opt/tensorwire
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

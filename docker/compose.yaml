@@ -22,6 +22,9 @@ x-settings: &settings
   TENSORWIRE_KERNELS: ${TENSORWIRE_KERNELS:-}
   TENSORWIRE_MEMORY_LIMIT: ${TENSORWIRE_MEMORY_LIMIT:-}
   TENSORWIRE_LEASE: ${TENSORWIRE_LEASE:-}
+  TENSORWIRE_MAX_LEASE: ${TENSORWIRE_MAX_LEASE:-}
+  TENSORWIRE_DATA_DIR: /var/lib/tensorwire
+  TENSORWIRE_CACHE_SIZE: ${TENSORWIRE_CACHE_SIZE:-}
   TENSORWIRE_TLS_CERT: ${TENSORWIRE_TLS_CERT:-}
   TENSORWIRE_TLS_KEY: ${TENSORWIRE_TLS_KEY:-}
   TENSORWIRE_PROGRAM: ${TENSORWIRE_PROGRAM:-}
@@ -39,7 +42,11 @@ x-server: &server
   environment: *settings
   ports: ["${PUBLISH_AT:-127.0.0.1:7470}:7470"]
   # A folder, since `tensorwire token` replaces the users file, and a mounted file would stay the old one.
-  volumes: ["${CONFIG_FOLDER:-./config}:/etc/tensorwire:ro", "kernels:/var/cache/tensorwire"]
+  volumes:
+    - ${CONFIG_FOLDER:-./config}:/etc/tensorwire:ro
+    - kernels:/var/cache/tensorwire
+    - data:/var/lib/tensorwire
+    - ${COMMON_FOLDER:-common}:/var/lib/tensorwire/common:ro
   working_dir: /etc/tensorwire
   stop_grace_period: 35s # the server gives accepted work 30
   depends_on: &checked
@@ -126,3 +133,5 @@ networks:
 
 volumes:
   kernels:
+  data:
+  common:

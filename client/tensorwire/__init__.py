@@ -185,6 +185,7 @@ from tensorwire_shared.errors import (
     AuthenticationError,
     AxisError,
     CancelledError,
+    DiskError,
     ForbiddenError,
     GradientError,
     InvalidArgumentError,
@@ -193,6 +194,7 @@ from tensorwire_shared.errors import (
     KernelError,
     LimitError,
     LinAlgError,
+    MissingFileError,
     NotFoundError,
     OutOfMemoryError,
     OutOfRangeError,
@@ -210,7 +212,8 @@ __array_api_version__ = "2025.12"
 newaxis = None
 
 __all__ = [
-    "AttrKind", "Attribute", "AuthenticationError", "AxisError", "CancelledError", "ForbiddenError", "Function",
+    "AttrKind", "Attribute", "AuthenticationError", "AxisError", "CancelledError", "DiskError",
+    "MissingFileError", "ForbiddenError", "Function",
     "GradientError", "InvalidArgumentError", "InvalidIndexError", "InvalidTypeError", "KernelError", "Layout",
     "LimitError", "LinAlgError", "NotFoundError", "OutOfMemoryError", "OutOfRangeError", "Place", "ProgramError",
     "ProtocolError", "Scalar", "SelectedRows", "Session", "SessionLostError", "Tensor", "TensorArray",

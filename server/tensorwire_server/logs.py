@@ -5,10 +5,7 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-
-def one_line(text: str) -> str:
-    """The text with line breaks, terminal controls and whatever else is unprintable written as escapes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from tensorwire_shared.errors import one_line
 
 
 def log_session(level: int, id: str, user: str, event: str) -> None:

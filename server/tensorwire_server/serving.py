@@ -16,7 +16,6 @@ from tensorwire_server.http.app import create_app
 from tensorwire_server.http.guard import single_token
 from tensorwire_server.http.upgrade import UpgradingProtocol
 from tensorwire_server.service.process import WorkerProcess
-from tensorwire_server.service.programs import CommonPrograms
 from tensorwire_server.service.service import Service, heartbeat_for
 from tensorwire_server.service.team import Team
 from tensorwire_server.settings import Settings
@@ -78,6 +77,8 @@ def _log_places(service: Service, settings: Settings) -> None:
     facts = service.workers.facts
     if facts.gpu_problem and settings.places == ["auto"]:
         log.info("serving no GPU: %s", facts.gpu_problem)
+    if service.data_dir:
+        log.info("keeping files in %s", service.data_dir)
     for place in facts.served:
         kernels, problem = facts.places[place].kernels, facts.places[place].aten_problem
         log.info("kernels on %s: %s%s", place, ", ".join(kernels), f" (no ATen: {problem})" if problem else "")
@@ -121,7 +122,7 @@ async def _serve(settings: Settings, sock: socket.socket, first: WorkerProcess, 
         quiet=with_parent,
         heartbeat=heartbeat_for(settings.lease),
     )
-    service = Service(start, settings.memory_limit, settings.lease, CommonPrograms(settings.program))
+    service = Service(start, settings)
     try:
         await service.start(first)
         config = _configure(service, settings)

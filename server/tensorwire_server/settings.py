@@ -8,7 +8,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tensorwire_shared.addresses import DEFAULT_PORT, check_token, is_loopback
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.limits import KIB, MIB, parse_size
+from tensorwire_shared.limits import GIB, KIB, MIB, parse_size
 
 
 def _split(value: Any) -> Any:
@@ -29,10 +29,13 @@ class Settings(BaseSettings):
     users: Path | None = None
     memory_limit: Annotated[int, BeforeValidator(parse_size)] | None = None
     lease: float = Field(600, ge=0.1, le=1e9)
+    max_lease: float = Field(24 * 3600, ge=0, le=1e9)
     grace: float = Field(30, ge=0, le=1e9)
     tls_cert: Path | None = None
     tls_key: Path | None = None
     program: Names = []
+    data_dir: Path | None = None
+    cache_size: Annotated[int, BeforeValidator(parse_size)] = 32 * GIB
     dask: str | None = None
     dask_chunk: Annotated[int, BeforeValidator(parse_size)] = Field(32 * MIB, ge=KIB)
     log_format: Literal["text", "json"] = "text"

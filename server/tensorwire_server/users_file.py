@@ -1,4 +1,4 @@
-"""A team's users file: TOML with each user's hashed token, memory limits and role."""
+"""A team's users file: TOML with each user's hashed token, limits and role."""
 
 import contextlib
 import difflib
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import tomlkit
 
-from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, brief
+from tensorwire_shared.errors import InvalidArgumentError, NotFoundError, UnsupportedError, brief
 from tensorwire_shared.limits import check_name, parse_size
 from tensorwire_shared.places import Place
 
@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     digest: str
     memory: Mapping[str, int]
     admin: bool
+    disk: int | None = None
 
     def limit(self, place: Place) -> int | None:
         return self.memory.get(place, self.memory.get(DEFAULT))
@@ -61,14 +62,15 @@ def _entries(document: dict[str, Any]) -> dict[str, Entry]:
     entries = {}
     for name, fields in users.items():
         try:
-            if not isinstance(fields, dict) or not fields.keys() <= {"token_sha256", "memory", "admin"}:
-                raise ValueError("the fields are token_sha256, memory and admin")
+            if not isinstance(fields, dict) or not fields.keys() <= {"token_sha256", "memory", "disk", "admin"}:
+                raise ValueError("the fields are token_sha256, memory, disk and admin")
             digest, admin = str(fields.get("token_sha256")).strip().lower(), fields.get("admin", False)
             if not re.fullmatch("[0-9a-f]{64}", digest):
                 raise ValueError("token_sha256 must be 64 hex digits, as `tensorwire token add` writes it")
             if not isinstance(admin, bool):
                 raise ValueError("admin must be true or false, without quotes")
-            entries[check_name(name, "a user's name")] = Entry(digest, _limits(fields.get("memory", {})), admin)
+            disk = parse_size(fields["disk"]) if "disk" in fields else None
+            entries[check_name(name, "a user's name")] = Entry(digest, _limits(fields.get("memory", {})), admin, disk)
         except ValueError as error:
             raise ValueError(f"user {brief(name)}: {error}") from None
     if len({entry.digest for entry in entries.values()}) < len(entries):
@@ -139,6 +141,8 @@ def _replace(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """So that two commands at once do not lose one's change. The folder is locked, since the file is replaced."""
+    if os.name != "posix":
+        raise UnsupportedError("run `tensorwire token` on the server's machine, which is not Windows")
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
@@ -149,16 +153,18 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def add(path: Path, name: str, memory: Sequence[str], admin: bool) -> str:
+def add(path: Path, name: str, memory: Sequence[str], admin: bool, disk: str | None = None) -> str:
     """Add a user, and give their token. Each of `memory` is SIZE, PLACE=SIZE, or a list of these with commas."""
     name = check_name(name.strip(), "a user's name")
     parts = (part.rpartition("=") for given in memory for part in given.split(","))
     sizes = _by_place((place, size.strip()) for place, _, size in parts)
     token = f"tw_{secrets.token_urlsafe(32)}"
-    entry = Entry(digest_of(token), _limits(sizes), admin)
+    entry = Entry(digest_of(token), _limits(sizes), admin, None if disk is None else parse_size(disk))
     fields: dict[str, Any] = {"token_sha256": entry.digest, "admin": admin}
     if sizes:
         fields["memory"] = sizes[DEFAULT] if list(sizes) == [DEFAULT] else sizes
+    if disk is not None:
+        fields["disk"] = disk.strip()
     with _editing(path, create=True) as draft:
         if name in draft.entries:
             raise InvalidArgumentError(f"{path} already has the user {name!r}; revoke their token first")

@@ -1,4 +1,4 @@
-"""What client and server agree on: types, ops, programs and the wire format. Nothing here does I/O."""
+"""What client and server agree on: types, ops, programs, file formats and the wire format."""
 
 from tensorwire_shared import ops  # noqa: F401  # which fills the registry
 

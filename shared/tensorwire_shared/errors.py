@@ -49,6 +49,14 @@ class NotFoundError(InvalidArgumentError, KeyError, code="not_found", status=404
     __str__ = Exception.__str__  # KeyError would print the message in quotes
 
 
+class MissingFileError(NotFoundError, FileNotFoundError, code="no_such_file", status=404):
+    """A file that the server does not have."""
+
+
+class DiskError(TensorwireError, OSError, code="disk", status=507):
+    """The server's disk is full or has failed, or a file does not fit the user's share of it."""
+
+
 class UnsupportedError(TensorwireError, NotImplementedError, code="unsupported"):
     """Something that this place, or Tensorwire, does not do."""
 
@@ -86,7 +94,7 @@ class AuthenticationError(TensorwireError, PermissionError, code="unauthenticate
 
 
 class ForbiddenError(TensorwireError, PermissionError, code="forbidden", status=403):
-    """A request from a foreign origin or host, or one that only an admin may make."""
+    """A request from a foreign origin or host, one that only an admin may make, or a path that is not the user's."""
 
 
 class SessionLostError(TensorwireError, RuntimeError, code="session_lost", status=404):
@@ -128,3 +136,8 @@ def brief(value: object, width: int = 60) -> str:
     """A user's value for a message: quoted, so that it stays on one line, and short."""
     text = _clipped(value)
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def one_line(text: str) -> str:
+    """The text with line breaks, terminal controls and whatever else is unprintable written as escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -31,6 +31,14 @@ class Define(NamedTuple):
     block: bytes
 
 
+class Load(NamedTuple):
+    id: int
+    opened: int
+    name: str
+    place: str
+    ranges: tuple[tuple[int, int, int], ...]
+
+
 class Get(NamedTuple):
     ticket: int
     id: int
@@ -87,6 +95,29 @@ class Published(NamedTuple):
     ticket: int
 
 
+class Open(NamedTuple):
+    ticket: int
+    path: str
+
+
+class Save(NamedTuple):
+    ticket: int
+    path: str
+    ids: dict[str, int]
+    aliases: dict[str, str]
+    description: str
+    is_flat: bool
+
+
+class Cached(NamedTuple):
+    ticket: int
+
+
+class Ping(NamedTuple):
+    ticket: int
+    padding: bytes
+
+
 class Failure(NamedTuple):
     """Why a value does not exist. `origin` is the id of the op's result where it began."""
 
@@ -102,8 +133,9 @@ class Reply(NamedTuple):
     results: Sequence[tuple[Failure | None, Any]]  # one for each query
 
 
-Query: TypeAlias = Get | Describe | Sync | Stats | Usage | Profile | Publish | Lookup | Unpack | Unpublish | Published
-Control: TypeAlias = Put | Define | Query
+_AboutTheSession: TypeAlias = Get | Describe | Sync | Stats | Usage | Profile | Ping
+Query: TypeAlias = _AboutTheSession | Publish | Lookup | Unpack | Unpublish | Published | Open | Save | Cached
+Control: TypeAlias = Put | Define | Load | Query
 
 _NAMES: dict[type[Control], str] = {
     Put: "put",
@@ -119,6 +151,11 @@ _NAMES: dict[type[Control], str] = {
     Unpack: "unpack",
     Unpublish: "unpublish",
     Published: "published",
+    Load: "load",
+    Open: "open",
+    Save: "save",
+    Cached: "cached",
+    Ping: "ping",
 }
 _KINDS = {name: kind for kind, name in _NAMES.items()}
 

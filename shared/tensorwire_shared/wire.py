@@ -18,6 +18,7 @@ PROTOCOL_VERSION = 1
 UPGRADE_TOKEN = "tensorwire"
 MSGPACK = "application/msgpack"
 PIECE_BYTES = 8 * MIB
+KEY_BYTES = 16  # of a SHA-256 digest, by which the server lists what it has cached
 INLINE_REPLY_BYTES = 64 * KIB  # a larger result follows the header as pieces
 
 PREFIX = struct.Struct(">BI")
@@ -109,6 +110,24 @@ def filler(pieces: Iterable[memoryview]) -> Fill:
     return fill
 
 
+def after(pieces: Iterable[memoryview], nbytes: int) -> Iterator[memoryview]:
+    """A run of pieces without its first bytes."""
+    for piece in pieces:
+        if nbytes < len(piece):
+            yield piece[nbytes:]
+        nbytes = max(0, nbytes - len(piece))
+
+
+def discard(fill: Fill, nbytes: int) -> None:
+    scratch = memoryview(bytearray(min(MIB, nbytes)))
+    for start in range(0, nbytes, MIB):
+        fill(scratch[: nbytes - start])
+
+
+def keys_in(listing: bytes) -> set[bytes]:
+    return {listing[start : start + KEY_BYTES] for start in range(0, len(listing), KEY_BYTES)}
+
+
 class FrameReader:
     """Reads messages from `receive`, which fills part of a buffer as `recv_into` does and raises at the end."""
 
@@ -133,12 +152,16 @@ class FrameReader:
 
     def fill(self, target: memoryview) -> None:
         while len(target):
-            self._piece_left = self._piece_left or self._length(1 << 32)
-            n = min(self._piece_left, len(target))
-            self._read(target[:n])
-            self._piece_left -= n
-            self.data_read += n
-            target = target[n:]
+            target = target[self.fill_some(target) :]
+
+    def fill_some(self, target: memoryview) -> int:
+        """Gives how many bytes of tensor data it has put there, so that none is lost if the connection breaks next."""
+        while not self._piece_left:
+            self._piece_left = self._length(1 << 32)
+        n = self._read_some(target[: self._piece_left])
+        self._piece_left -= n
+        self.data_read += n
+        return n
 
     def check_end(self) -> None:
         """Call once a message's tensors have all been read."""
@@ -148,9 +171,7 @@ class FrameReader:
             )
 
     def skip_to(self, data_read: int) -> None:
-        scratch = memoryview(bytearray(min(MIB, data_read - self.data_read)))
-        while self.data_read < data_read:
-            self.fill(scratch[: data_read - self.data_read])
+        discard(self.fill, max(0, data_read - self.data_read))
 
     def _length(self, limit: int) -> int:
         tag = self._take(1)[0]
@@ -171,12 +192,14 @@ class FrameReader:
 
     def _read(self, target: memoryview) -> None:
         while len(target):
-            if self._start == self._end:
-                if len(target) >= len(self._buffer) // 2:
-                    target = target[self._receive(target) :]
-                    continue
-                self._start, self._end = 0, self._receive(self._buffer)
-            n = min(len(target), self._end - self._start)
-            target[:n] = self._buffer[self._start : self._start + n]
-            self._start += n
-            target = target[n:]
+            target = target[self._read_some(target) :]
+
+    def _read_some(self, target: memoryview) -> int:
+        if self._start == self._end:
+            if len(target) >= len(self._buffer) // 2:
+                return self._receive(target)
+            self._start, self._end = 0, self._receive(self._buffer)
+        n = min(len(target), self._end - self._start)
+        target[:n] = self._buffer[self._start : self._start + n]
+        self._start += n
+        return n

@@ -16,7 +16,7 @@ def test_every_command_prints_what_the_page_shows(tmp_path):
         program(name)
     assert len(EXAMPLES) == PAGE.count("\n$ ") > 20
     script = "".join(f"{command}\nprintf '\\0'\n" for command, _ in EXAMPLES)
-    with serve(places="cpu,cpu:1") as server:
+    with serve("--data-dir", tmp_path / "data", places="cpu,cpu:1") as server:
         environment = clean_environment(URL=server.url, no_proxy="*")
         command = ["bash", "-euo", "pipefail", "-c", script]
         run = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)

@@ -2,12 +2,13 @@
 
 import re
 
+import httpx
 import pytest
 from jsonschema import Draft202012Validator
 
 import tensorwire as tw
 from rest.api import JSON
-from servers import ROOT
+from servers import ROOT, serve
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,7 @@ def test_every_route_runs_its_examples_and_replies_as_described(document, http, 
     # Two carry batches, and test_protocol.py drives them. The third would end other tests' sessions.
     others = "/stream", "/batches", "/worker"
     described = {key: op for key, op in operations(document).items() if not key[1].endswith(others)}
+    described = {key: op for key, op in described.items() if op.get("tags") != ["files"]}
 
     batches = http.post("/v1/sessions", json={"mode": "batches"}).json()["id"]
     for (method, path), operation in described.items():
@@ -91,6 +93,17 @@ def test_every_route_runs_its_examples_and_replies_as_described(document, http, 
     http.delete(f"/v1/sessions/{batches}")
     http.delete("/v1/programs/example")
     tw.unpublish("example")
+
+
+def test_the_routes_for_files_reply_as_described(document, tmp_path):
+    described = {key: op for key, op in operations(document).items() if op.get("tags") == ["files"]}
+    with serve("--data-dir", tmp_path) as server, httpx.Client(base_url=server.url) as http:
+        for (method, path), operation in described.items():
+            http.put("/v1/files/a.txt", content=b"text").raise_for_status()
+            reply = http.request(method, path.format(path="a.txt", upload="12345678"))
+            assert reply.is_success, (method, path, reply.text)
+            assert_described(document, operation, reply)
+    assert len(described) == 5
 
 
 @pytest.mark.parametrize(

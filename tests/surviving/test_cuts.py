@@ -68,11 +68,16 @@ def test_cuts_in_uploads_and_downloads(relay, relayed):
     generator = random.Random(3)
     for round in range(8):
         data = noise(generator.randint(MIB, 10 * MIB), round)
-        edges = [generator.randint(0, 60), data.nbytes - generator.randint(0, 60)]
-        relay.cut_after(*edges, generator.randrange(data.nbytes), direction=UP)
+        middle = generator.randrange(data.nbytes - 120)
+        gaps = (
+            generator.randint(0, 60),
+            middle,
+            data.nbytes - middle - generator.randint(60, 120),
+        )  # the last, near its end
+        relay.cut_after(*gaps, direction=UP)
         x = tw.asarray(data)
         x += 1
-        relay.cut_after(*edges, generator.randrange(data.nbytes), direction=DOWN)
+        relay.cut_after(*gaps, direction=DOWN)
         assert np.array_equal(x.numpy(), data + 1)
     gc.collect()  # the errors of a cut are cycles, which can hold the frames that they came through
     assert (relay.cuts, relayed.stats().bytes) == (48, data.nbytes)
@@ -149,7 +154,7 @@ def test_cuts_under_tls(tmp_path, place):
             with tw.connect(f"https://127.0.0.1:{relay.port}", transport=transport, ca_file=tmp_path / "ca.pem"):
                 relay.cut_randomly(seed=4, count=15, longest=6000)
                 x = tw.asarray(data)
-                relay.cut_randomly(seed=5, count=5, longest=MIB)
+                relay.cut_randomly(seed=5, count=5, longest=MIB // 4)
                 x += 1
                 assert np.array_equal(x.numpy(), data + 1)
         assert relay.cuts == 40

@@ -1,9 +1,9 @@
 """Numbered batches over links that fail: each batch runs exactly once, whatever happens to the connection.
 
 Instructions are appended to `queue` without a lock, by any thread and by finalizers. One thread at a time seals them
-into batches and talks to the server. A batch is kept until its reply has been read, and is sent again on every new
-link. A waiting batch's reply is read before anything else is sent, and few batches may be unanswered, so the two
-ends never both block in `send`.
+into batches and talks to the server. A batch is kept until its reply has been read, and what the server lacks of it is
+sent on every new link. A waiting batch's reply is read before anything else is sent, and few batches may be unanswered,
+so the two ends never both block in `send`.
 
 Ctrl-C can arrive after any call. State that must change together is therefore changed with no call in between.
 """
@@ -13,11 +13,12 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgpack
 
+from tensorwire.connection.batch import Batch, Download, Upload
 from tensorwire.connection.endpoint import OPENING_PATIENCE, SILENCE_SECONDS, Endpoint
 from tensorwire.connection.links import HttpLink, Link, StreamLink, in_background, separate
 from tensorwire.connection.outage import Backoff, LinkDown, Outage, Throttled, patiently
@@ -34,41 +35,29 @@ from tensorwire_shared.errors import (
 )
 from tensorwire_shared.instructions import Encoded, Failure, Reply
 from tensorwire_shared.limits import MAX_HEADER_BYTES, MAX_UNACKNOWLEDGED, MIB
-from tensorwire_shared.specs import Spec
 
 _MAX_UNACKNOWLEDGED_BYTES = 128 * MIB
 _MAX_INSTRUCTIONS = 1 << 16
 _MAX_REMEMBERED_FAILURES = 4096
 _MAX_REMEMBERED_SITES = 1 << 14  # many times the kernels that a GPU's driver queues
 _GIVE_WAY_SECONDS = 0.25
-
-# Reads the data that follows a reply's header, given its results. It is called afresh after each reconnection.
-Download = Callable[[Sequence[Any], wire.Fill], Sequence[Any]]
+_PRIVATE_GONE = "the private server has exited, and its tensors are gone"
+_NO_BATCH = 1 << 62
+_ASLEEP_SECONDS = 15  # with no heartbeat, as after a laptop's sleep
+_WAKING_SECONDS = 30  # that its network and its tunnel may then take to come back
 
 cancel_listeners: list[Callable[[], None]] = []  # told when any session's queued ops may have been cancelled
 
 
-class Upload(NamedTuple):
-    id: int
-    spec: Spec
-    pieces: Callable[[], Iterable[memoryview]]  # called afresh after each reconnection
-    is_own: bool = False  # the pieces are a copy, which the channel holds until the server has it
-
-
-class _Batch:
-    __slots__ = ("frame", "nbytes", "sites", "waits", "uploads", "download", "results")
-    frame: bytes
-    nbytes: int  # that it holds
-    sites: list[Site]
-    waits: bool
-    uploads: Sequence[Upload]
-    download: Download | None
-    results: Sequence[Any]
-
-
 class Channel:
     def __init__(
-        self, endpoint: Endpoint, path: str, transport: str, lease: float, server_exited: Callable[[], bool]
+        self,
+        endpoint: Endpoint,
+        path: str,
+        transport: str,
+        lease: float,
+        server_exited: Callable[[], bool],
+        resumes: bool,
     ) -> None:
         self.queue: list[Encoded] = []
         self.sites: list[Site] = []
@@ -81,11 +70,16 @@ class Channel:
         self.silence = min(max(lease / 4, 1.0), SILENCE_SECONDS)  # seconds without a byte that put a link in doubt
         self.needs_mending = False  # set by the heartbeat, which must not wait for the link itself
         self.sealed = 0
+        self.cached: set[bytes] = set()  # the keys of the uploads that the server is thought to have kept
+        self.has_missed = False  # one of those was not there
+        self._resumes = resumes
+        self._agreed = 1  # the last connection on which it is known what the server lacks
+        self._beaten, self._next_proof = time.time(), 0.0  # by the clock that goes on while the machine sleeps
         self._endpoint, self._path, self._server_exited = endpoint, path, server_exited
         self._lock = threading.RLock()
         self.entered = False  # a thread is sending, or waiting for a reply
         self._packer = msgpack.Packer()
-        self._batches: dict[int, _Batch] = {}
+        self._batches: dict[int, Batch] = {}
         self._sent = self._answered = self._held_bytes = self._connections = 0
         self._cancelled = self._cancel_delivered = -1
         self._doubted = 0  # a connection that the server says is gone
@@ -101,10 +95,21 @@ class Channel:
                 raise
             self.transport = "http"
 
+    @property
+    def is_down(self) -> bool:
+        return self._link is None
+
     def exchange(
-        self, queries: Sequence[Encoded], uploads: Sequence[Upload] = (), download: Download | None = None
+        self,
+        queries: Sequence[Encoded],
+        uploads: Sequence[Upload] = (),
+        download: Download | None = None,
+        ahead: bool = False,
     ) -> Sequence[Any]:
-        """Send what is queued and the queries, and wait for their results if there are any."""
+        """Send what is queued and the queries, and wait for their results if there are any.
+
+        With `ahead` the queries go before the uploads, so that their small answers return while the data is on its way.
+        """
         try:
             with self._lock:
                 if self.entered:
@@ -116,10 +121,16 @@ class Channel:
                     if self._torn:
                         self._abandon()
                     self._torn = True
-                    if uploads and self.queue:
-                        self._seal(len(self.queue))  # a batch runs only once its uploads have arrived
-                    batch = self._seal(len(self.queue), queries, uploads, download)
-                    self._pump()
+                    if ahead:
+                        batch = self._seal(len(self.queue), queries)
+                        batch.waits = False
+                        self._seal(0, (), uploads)
+                        self._pump(until=self.sealed - 1)
+                    else:
+                        if uploads and self.queue:
+                            self._seal(len(self.queue))  # a batch runs only once its uploads have arrived
+                        batch = self._seal(0 if uploads else len(self.queue), queries, uploads, download)
+                        self._pump()
                     self._torn = False
                     return batch.results
                 finally:
@@ -152,7 +163,7 @@ class Channel:
             self.cancel()
             raise
 
-    def _flush(self, count: int | None) -> None:
+    def _flush(self, count: int | None, until: int = 0) -> None:
         try:
             self.entered = True
             if self._torn:
@@ -162,7 +173,7 @@ class Channel:
             self._torn, self.needs_mending = True, False
             if self.queue and count != 0:
                 self._seal(len(self.queue) if count is None else count)
-            self._pump()
+            self._pump(until)
             self._torn = False
         finally:
             self.entered = False
@@ -179,6 +190,40 @@ class Channel:
                 self._flush(count)
             finally:
                 self._lock.release()
+
+    def look_if_free(self) -> None:
+        """For a background thread of an idle session: read the replies that have come, and notice a link's end."""
+        if self._lock.acquire(blocking=False):
+            try:
+                while self._link is not None and self._link.has_news():
+                    if self._sent == self._answered:
+                        self._drop()
+                    else:
+                        self._flush(0, until=self._answered + 1)
+            finally:
+                self._lock.release()
+
+    def prove(self) -> None:
+        """If there is reason to think that the server has restarted, ask it. That sets `dead` if it has."""
+        link, now = self._link, time.time()
+        was_asleep = now - self._beaten > _ASLEEP_SECONDS
+        if self.dead or now < self._next_proof or (link is not None and link.is_watched() and not was_asleep):
+            return
+        with contextlib.closing(separate(self._endpoint)) as own:
+            while self.dead is None:
+                try:
+                    self._beat(own)
+                    break
+                except (SessionLostError, AuthenticationError) as error:
+                    self.dead = self.dead or error
+                except (LinkDown, ProtocolError):
+                    if self._server_exited():
+                        self.dead = self.dead or SessionLostError(_PRIVATE_GONE)
+                    if not was_asleep or time.time() - now > min(_WAKING_SECONDS, self.patience):
+                        break
+                    time.sleep(0.25)
+        self._beaten = time.time()
+        self._next_proof = self._beaten + max(0.5, min(self._beaten - now, _ASLEEP_SECONDS))
 
     def cancel(self) -> None:
         """Cancel everything issued so far. If the request is lost, the next link or heartbeat carries the same word."""
@@ -226,7 +271,7 @@ class Channel:
             backoff = self._throttled_beats = backoff or Backoff()
             backoff.note(error, longest=max(self.patience - 3 * self.silence, self.patience / 3))
             return None
-        self._throttled_beats = None
+        self._throttled_beats, self._beaten = None, time.time()
         return state
 
     def _patience_now(self) -> float:
@@ -253,7 +298,7 @@ class Channel:
 
     def _seal(
         self, count: int, queries: Sequence[Any] = (), uploads: Sequence[Upload] = (), download: Download | None = None
-    ) -> _Batch:
+    ) -> Batch:
         if self.dead is not None:
             self.check()
         while count > _MAX_INSTRUCTIONS:
@@ -263,8 +308,7 @@ class Channel:
         instructions, number = self.queue[:count], self.sealed + 1
         count = len(instructions)
         instructions += queries
-        declared = [(upload.id, upload.spec.wire) for upload in uploads] if uploads else ()
-        header = self._packer.pack((number, self._answered, instructions, declared))
+        header = self._packer.pack((number, self._answered, instructions, ()))
         if len(header) > MAX_HEADER_BYTES:
             if not count or (count == 1 and not queries):
                 del self.queue[:count]
@@ -272,9 +316,9 @@ class Channel:
             half = self._cut_near((count + 1) // 2)
             self._seal(half)
             return self._seal(count - half, queries, uploads, download)
-        batch = _Batch()
+        batch = Batch()
         batch.frame, batch.waits, batch.uploads, batch.download = wire.frame(header), bool(queries), uploads, download
-        batch.sites, batch.results = self.sites[:], ()
+        batch.sites, batch.results, batch.landing, batch.skipped = self.sites[:], (), None, 0
         sites, nbytes = len(batch.sites), len(batch.frame)
         if uploads:
             nbytes += sum(upload.spec.nbytes for upload in uploads if upload.is_own)
@@ -290,7 +334,7 @@ class Channel:
         ends = (n for n in range(count, 0, -1) if n >= len(self.queue) or type(self.queue[n]) is not int)
         return next(ends, count)
 
-    def _pump(self) -> None:
+    def _pump(self, until: int = 0) -> None:
         """Send every sealed batch and read the replies that are due, reconnecting for as long as it takes."""
         outage = None
         while True:
@@ -298,21 +342,24 @@ class Channel:
                 if self.dead is not None:
                     self.check()
                 link = self._link or patiently(self._connect, self._patience_now)
+                if self._agreed != self._connections:
+                    self._agree(link)
                 while self._sent < self.sealed:
                     while self._sent - self._answered >= MAX_UNACKNOWLEDGED - 1 or (
                         self._held_bytes > _MAX_UNACKNOWLEDGED_BYTES and self._sent > self._answered
                     ):
                         self._read_replies(link, (self._answered + self._sent + 1) // 2)
                     batch = self._batches[self._sent + 1]
-                    link.send(batch.frame)
-                    for upload in batch.uploads:
-                        for piece in upload.pieces():
-                            link.send(wire.PREFIX.pack(wire.BIN32, len(piece)))
-                            link.send(piece)
+                    if batch.uploads or batch.skipped:
+                        batch.send(link, self._resumes)
+                    else:
+                        link.send(batch.frame)
                     self._sent += 1
                     if batch.waits or (outage and outage.flapping):  # or a long backlog would never get through
                         self._read_replies(link, self._sent)
                 link.flush()
+                if until > self._answered:
+                    self._read_replies(link, until)
                 return
             except (SessionLostError, AuthenticationError) as error:
                 self.dead = self.dead or error
@@ -322,17 +369,34 @@ class Channel:
                 self.dead = self.dead or SessionLostError(f"gave up after {self.patience:.0f} s: {error}")
             except LinkDown as error:
                 reached = self._link.reached if self._link else None
-                outage = outage or Outage(self._endpoint.url)
+                outage = outage or Outage(self._endpoint.name)
                 self._drop()
                 if self._server_exited():
-                    self.dead = self.dead or SessionLostError("the private server has exited, and its tensors are gone")
+                    self.dead = self.dead or SessionLostError(_PRIVATE_GONE)
                 try:
-                    outage.bear(error, reached, self._answered, self.patience)
+                    outage.bear(self._endpoint.explained(error), reached, self._answered, self.patience)
                 except SessionLostError as lost:
                     self.dead = self.dead or lost
             except Exception:
                 self.check()  # a finalizer may have closed the session under us
                 raise
+
+    def _agree(self, link: Link) -> None:
+        """On a new link, ask how much of the uploads the server has."""
+        if self._resumes and any(batch.uploads for batch in self._batches.values()):
+            link.until = _NO_BATCH
+            link.send(wire.frame(wire.pack({"resume": True})))
+            state = self._reader.header()
+            if state["cached"] is not None:
+                self.cached, self.has_missed = wire.keys_in(state["cached"]), True
+            for number, batch in self._batches.items():
+                if number <= state["done"]:
+                    batch.has_run()
+                elif batch.uploads:
+                    batch.skipped = state["received"] if number == state["done"] + 1 else 0
+                    if state["cached"] is not None:
+                        batch.offer_only(self.cached)
+        self._agreed = self._connections
 
     def _read_replies(self, link: Link, until: int) -> None:
         link.until = until
@@ -343,8 +407,7 @@ class Channel:
             batch = self._batches[number]
             if following:
                 try:
-                    results = batch.download(results, self._reader.fill) if batch.download else results
-                    self._reader.skip_to(following)
+                    results = batch.read(self._reader, results, following)
                 except (TensorwireError, MemoryError):  # the batch has run, and asking again would not help
                     self._drop()
                     self._settle(number, failed, ())
@@ -406,15 +469,7 @@ class Channel:
             link.close()
 
     def _abandon(self) -> None:
-        """Nobody waits for the batches any more. They still have to run, but without the caller's arrays and files."""
         self._drop()
         for batch in list(self._batches.values()):
-            batch.download = None
-            if not all(upload.is_own for upload in batch.uploads):
-                number, acknowledged, instructions, _ = wire.unpack(batch.frame[wire.PREFIX.size :])
-                frame = wire.frame(wire.pack((number, acknowledged, instructions, ())))
-                change = len(frame) - batch.nbytes
-                batch.frame, batch.uploads = frame, ()
-                batch.nbytes += change
-                self._held_bytes += change
+            batch.abandon()
         self._torn = False

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -64,11 +65,17 @@ def _location(headers: Headers) -> str:
     return text if len(text) <= _MAX_LOCATION else text[:_MAX_LOCATION] + "..."
 
 
+def _opens_session(path: str) -> bool:
+    return path.partition("?")[0] == "/v1/sessions"
+
+
 class Endpoint:
     def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None = None) -> None:
         address = parse_address(url)
         self.secure, self.host, self.port, self.netloc, self.prefix = address
         self.url, self.is_local, self.ca_file = address.url, address.is_local, ca_file
+        self.name = self.url  # as the user knows it
+        self.trouble: Callable[[], str] = str  # what a tunnel has to say for a link that is down
         self.token = token = check_token(token)
         self.headers = {"Tensorwire-Protocol": str(wire.PROTOCOL_VERSION), "Content-Type": wire.MSGPACK}
         if token:
@@ -113,7 +120,7 @@ class Endpoint:
             ) from None
 
     def request(self, method: str, path: str, body: Any = None, timeout: float = SILENCE_SECONDS) -> Any:
-        if path == "/v1/sessions":  # every later request has a session to decide when it is repeated
+        if _opens_session(path):  # every later request has a session to decide when it is repeated
             return patiently(lambda: self._ask(method, path, body, timeout), lambda: OPENING_PATIENCE, last_try=False)
         return self._ask(method, path, body, timeout)
 
@@ -129,7 +136,7 @@ class Endpoint:
             raise LinkDown(str(error) or type(error).__name__) from None
         if not response.is_success:
             raise self.refusal(response.status_code, response.headers, response.content)
-        if response.status_code == 204 and path != "/v1/sessions":  # opening a session always has a reply
+        if response.status_code == 204 and not _opens_session(path):  # opening a session always has a reply
             return None
         if "msgpack" not in response.headers.get("content-type", ""):
             raise ProtocolError(f"{self.url} answers, but not as a Tensorwire server does")
@@ -140,7 +147,7 @@ class Endpoint:
         error: TensorwireError
         try:
             detail = wire.unpack(body)["error"]
-            error = from_code(detail["code"], f"{self.url}: {detail['message']}")
+            error = from_code(detail["code"], f"{self.name}: {detail['message']}")
         except (TensorwireError, TypeError, KeyError):
             if status == 429:
                 seconds = _retry_after(headers)
@@ -148,6 +155,9 @@ class Endpoint:
                 return Throttled(f"{self.url} answers 429 Too Many Requests{asked}", seconds)
             error = ProtocolError(f"{self.url} answers with the status {status}, and not as a Tensorwire server does")
         return LinkDown(str(error)) if status in _RETRY_STATUSES else error
+
+    def explained(self, error: LinkDown) -> LinkDown:
+        return LinkDown(trouble) if (trouble := self.trouble()) else error
 
     def close(self) -> None:
         if "http" in self.__dict__:

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import copy
+import selectors
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from tensorwire_shared.polling import polling
 from tensorwire_shared.wire import UPGRADE_TOKEN
 
 _SMALLEST_BODY = 32 * KIB
+_RESTART_SECONDS = 0.5  # no server is back sooner
 
 
 def separate(endpoint: Endpoint) -> Endpoint:
@@ -59,6 +61,12 @@ class Link(Protocol):
     def flush(self) -> None: ...
     def receive(self, target: memoryview) -> int: ...
     def close(self) -> None: ...
+
+    def has_news(self) -> bool:
+        """Whether bytes have arrived, or the link's end."""
+
+    def is_watched(self) -> bool:
+        """Whether a server that had gone would have been noticed."""
 
 
 class StreamLink:
@@ -124,6 +132,14 @@ class StreamLink:
         if not self._is_busy():
             raise LinkDown("the connection went silent") from None
 
+    def has_news(self) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return bool(selector.select(0))
+
+    def is_watched(self) -> bool:
+        return True
+
     def close(self) -> None:
         self._socket.close()
 
@@ -143,6 +159,7 @@ class HttpLink:
         self._silence, self._body_bytes = silence, _SMALLEST_BODY
         self._patience = patience
         self._asked = 0.0  # when the last request began that no proxy throttled
+        self._heard = float("-inf")  # when one was last accepted
         self._unsent = bytearray()
         self._offset = 0
         self._response: Any = None
@@ -209,9 +226,16 @@ class HttpLink:
                         raise refusal
                 self.reached = self.reached or time.monotonic()
                 if response.is_success:
+                    self._heard = time.monotonic()
                     return response.iter_bytes()
         except httpx.HTTPError as error:
             raise LinkDown(str(error) or type(error).__name__) from None
+
+    def has_news(self) -> bool:
+        return False
+
+    def is_watched(self) -> bool:
+        return time.monotonic() - self._heard < _RESTART_SECONDS
 
     def close(self) -> None:
         # Ctrl-C may have left the pool's lock held, and closing takes it, so nobody who matters may wait for that.

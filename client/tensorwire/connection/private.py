@@ -1,5 +1,6 @@
 """A server process of this process's own. It exits when its standard input closes, so it cannot outlive us."""
 
+import importlib.util
 import os
 import secrets
 import subprocess
@@ -7,11 +8,16 @@ import sys
 
 from tensorwire_shared.errors import UnavailableError
 
-_NOT_INHERITED = {f"TENSORWIRE_{name}" for name in ("USERS", "TOKEN_FILE", "TLS_CERT", "TLS_KEY", "LEASE")}
+_NOT_INHERITED = {f"TENSORWIRE_{name}" for name in ("USERS", "TOKEN_FILE", "TLS_CERT", "TLS_KEY", "LEASE", "MAX_LEASE")}
 
 
 class PrivateServer:
     def __init__(self) -> None:
+        if os.name != "posix" or importlib.util.find_spec("tensorwire_server") is None:
+            why = "this install has only the client" if os.name == "posix" else "one does not run on Windows"
+            raise UnavailableError(
+                f"no server was named, and {why}; set TENSORWIRE_URL, or call tw.connect with a URL such as ssh://gpu-box"
+            )
         self.token = secrets.token_urlsafe()  # other users of this machine can reach loopback too
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         # The lease is long because a laptop sleeps and a debugger pauses, and the pipe already ends it.

@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import datetime
+import math
+import numbers
 import os
 import threading
 from contextvars import ContextVar
 
-from tensorwire.connection.endpoint import Endpoint
-from tensorwire.connection.private import PrivateServer
+from tensorwire.connection.route import route_to
 from tensorwire.core.session import Session, opened
 from tensorwire_shared.errors import InvalidArgumentError, brief
 
@@ -21,39 +23,53 @@ def connect(
     transport: str = "auto",
     *,
     ca_file: str | os.PathLike[str] | None = None,
+    lease: float | datetime.timedelta | None = None,
 ) -> Session:
     """Open a session and make it the current one, where new tensors are made.
 
-    The defaults are TENSORWIRE_URL, TENSORWIRE_TOKEN and TENSORWIRE_CA_FILE. With no URL, a private server is
-    started. `transport` is "stream", "http", or "auto": the stream, unless a proxy is in its way.
+    The defaults are TENSORWIRE_URL, TENSORWIRE_TOKEN, TENSORWIRE_CA_FILE and TENSORWIRE_SESSION_LEASE. With no URL, a
+    private server is started, and "ssh://host" reaches the one on that machine's loopback. `transport` is "stream",
+    "http", or "auto": the stream, unless a proxy is in its way. `lease` is how many seconds the session outlasts a
+    client that has gone silent.
     """
     if transport not in ("auto", "stream", "http"):
         raise InvalidArgumentError(f'the transport must be "auto", "stream" or "http", not {brief(transport)}')
-    url = url or os.environ.get("TENSORWIRE_URL", "").strip()
-    server = None if url else PrivateServer()
+    seconds = _lease_seconds(lease)
+    route = route_to(url, token, ca_file)
     try:
-        token = server.token if server else token or os.environ.get("TENSORWIRE_TOKEN")
-        endpoint = Endpoint(
-            server.url if server else url, token, ca_file or os.environ.get("TENSORWIRE_CA_FILE") or None
-        )
-        try:
-            session = Session(endpoint, transport, server)
-        except Exception:
-            endpoint.close()
-            raise
-    except BaseException:
-        if server is not None:
-            server.stop()
+        session = Session(route, transport, None if route.server else seconds)
+    except BaseException as error:
+        if isinstance(error, Exception):  # Ctrl-C may have left its pool's lock held
+            route.endpoint.close()
+        route.stop()
         raise
     opened.append(session)
     return session
 
 
+def _lease_seconds(lease: object) -> float | None:
+    if lease is None:
+        if not (lease := os.environ.get("TENSORWIRE_SESSION_LEASE", "").strip()):
+            return None
+        with contextlib.suppress(ValueError):
+            lease = float(lease)
+    if isinstance(lease, datetime.timedelta):
+        lease = lease.total_seconds()
+    if not isinstance(lease, numbers.Real) or isinstance(lease, bool) or not 1 <= float(lease) < math.inf:
+        raise InvalidArgumentError(f"a lease is a number of seconds, at least 1, such as 8 * 3600; not {brief(lease)}")
+    return float(lease)
+
+
 def current_session() -> Session:
     """The session where new tensors are made. One is opened if there is none, or if it was lost."""
-    session = home.get() or (opened[-1] if opened else None)
-    if session is not None and (session.channel.dead is None or home.get()):
+    if (session := home.get()) is not None:
         return session
+    if opened:
+        session = opened[-1]
+        if not session.threshold or session.channel.is_down:  # it has been idle, and the server may have restarted
+            session.channel.prove()
+        if session.channel.dead is None:
+            return session
     with _connecting:
         if not opened:
             return connect()
@@ -61,7 +77,8 @@ def current_session() -> Session:
         if not last.closed:
             return last
         old = last.endpoint
-        session = connect(None if last.server else old.url, old.token, last.wanted_transport, ca_file=old.ca_file)
+        url = None if last.server else old.name
+        session = connect(url, old.token, last.wanted_transport, ca_file=old.ca_file, lease=last.wanted_lease)
         last.end()
         with contextlib.suppress(ValueError):
             opened.remove(last)

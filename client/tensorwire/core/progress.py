@@ -3,16 +3,15 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from tensorwire.core.context import setting
-from tensorwire_shared import wire
 from tensorwire_shared.limits import MIB
 
 DELAY_SECONDS = 0.5
-_outer: ContextVar["Bar | None"] = ContextVar("bar", default=None)
+outer: ContextVar["Bar | None"] = ContextVar("bar", default=None)
 
 
 def _in_notebook() -> bool:
@@ -34,27 +33,22 @@ class Bar:
         self._display: Any = None
         self._cell: Any = None  # the bar's output in a notebook
 
-    def counting(self, pieces: Iterable[memoryview]) -> Iterator[memoryview]:
+    def counting(self, pieces: Callable[[], Iterable[memoryview]]) -> Iterator[memoryview]:
         start = self._done
         try:
-            for piece in pieces:
+            for piece in pieces():
                 for part in self._parts(piece):
                     yield part
                     self.advance(len(part))
-        except GeneratorExit:  # the link broke, and the tensor will be sent again
+        except GeneratorExit:  # the link broke, and the pieces will be asked for again
             self._done = start
             raise
 
-    def counted(self, fill: wire.Fill) -> wire.Fill:
-        def counting_fill(target: memoryview) -> None:
-            for part in self._parts(target):
-                fill(part)
-                self.advance(len(part))
-
-        return counting_fill
-
     def _parts(self, data: memoryview) -> list[memoryview]:
         return [data[start : start + MIB] for start in range(0, len(data), MIB)] if self._watched else [data]
+
+    def move_to(self, nbytes: int) -> None:
+        self.advance(nbytes - self._done)
 
     def advance(self, nbytes: int) -> None:
         self._done += nbytes
@@ -105,8 +99,8 @@ class Bar:
 @contextlib.contextmanager
 def bar(label: str, total: int) -> Iterator[Bar]:
     """A bar for `total` bytes. Inside another, such as a whole file's, it is that one."""
-    if (outer := _outer.get()) is not None:
-        yield outer
+    if (whole := outer.get()) is not None:
+        yield whole
         return
-    with contextlib.closing(Bar(label, total)) as own, setting(_outer, own):
+    with contextlib.closing(Bar(label, total)) as own, setting(outer, own):
         yield own

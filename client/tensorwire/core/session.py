@@ -14,11 +14,13 @@ from queue import Empty, SimpleQueue
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
-from tensorwire.connection.channel import Channel, Download, Upload
-from tensorwire.connection.endpoint import Endpoint, LinkDown
+from tensorwire.connection.batch import Download, Upload
+from tensorwire.connection.channel import Channel
+from tensorwire.connection.endpoint import LinkDown
 from tensorwire.connection.links import separate
-from tensorwire.connection.private import PrivateServer
-from tensorwire.connection.sites import site_of
+from tensorwire.connection.route import Route
+from tensorwire.connection.sites import site_of, warn
+from tensorwire.connection.uplink import Uplink
 from tensorwire.core.sink import Assignment, Draft, Inference, Sink, Value
 from tensorwire_shared import instructions
 from tensorwire_shared.calls import Call
@@ -112,9 +114,10 @@ def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
 class Session(Sink):
     """Made by `connect`. As a context manager it closes itself."""
 
-    def __init__(self, endpoint: Endpoint, transport: str, server: PrivateServer | None = None) -> None:
+    def __init__(self, route: Route, transport: str, lease: float | None = None) -> None:
         super().__init__()
-        self.endpoint, self.wanted_transport, self.server = endpoint, transport, server
+        self.endpoint, self.server, self.tunnel = endpoint, server, _ = route
+        self.wanted_transport, self.wanted_lease = transport, lease
         label = f"{os.path.basename(sys.argv[0]) if sys.argv else ''} (pid {os.getpid()} on {socket.gethostname()})"
         try:
             request = {
@@ -122,18 +125,27 @@ class Session(Sink):
                 "protocol": PROTOCOL_VERSION,
                 "label": label.encode(errors="replace").decode()[:200],
             }
-            info = endpoint.request("POST", "/v1/sessions", request)
+            info = endpoint.request("POST", "/v1/sessions" + (f"?lease={lease:f}" if lease else ""), request)
+            self.features = frozenset(info.get("features", ()))  # a server of an earlier release has none
             self.id: str = info["id"]
             self._path = f"/v1/sessions/{self.id}"
             try:
                 self.channel = Channel(
-                    endpoint, self._path, transport, info["lease"], server.exited if server else bool
+                    endpoint,
+                    self._path,
+                    transport,
+                    info["lease"],
+                    server.exited if server else bool,
+                    "resume" in self.features,
                 )
             except Exception:
                 self._delete()
                 raise
         except LinkDown as error:
-            raise UnavailableError(f"cannot reach a Tensorwire server at {endpoint.url}: {error}") from None
+            reason = endpoint.explained(error)
+            raise UnavailableError(f"cannot reach a Tensorwire server at {endpoint.name}: {reason}") from None
+        self.lease: float = info["lease"]
+        self.uplink = Uplink(self.channel, self.features)
         self.places = [Place(entry["place"]) for entry in info["places"]]
         self.limits = {Place(entry["place"]): entry["memory_limit"] for entry in info["places"]}
         self.unsupported = {Place(entry["place"]): frozenset(entry["unsupported"]) for entry in info["places"]}
@@ -152,10 +164,12 @@ class Session(Sink):
         self._stop: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self._flush_when_idle, name="tensorwire-flush", daemon=True).start()
         threading.Thread(target=self._beat, args=(info["heartbeat"],), name="tensorwire-heartbeat", daemon=True).start()
+        if lease and self.lease < lease - 1:
+            warn(f"this server is too old to take a lease, so the session's is {self.lease:g} s")
 
     @property
     def url(self) -> str:
-        return self.endpoint.url
+        return self.endpoint.name
 
     @property
     def transport(self) -> str:
@@ -261,12 +275,13 @@ class Session(Sink):
         download: Download | None = None,
         counts: bool = True,
         raises: bool = True,
+        ahead: bool = False,
     ) -> list[Any]:
         """Wait for the answers to queries. Unless `raises` is false, an op that failed earlier raises here."""
         started = time.perf_counter() if self.profile else 0
         self.round_trips += 1 if counts else 0
         self._queued_bytes = 0
-        results = self.channel.exchange(list(map(encode, queries)), uploads, download)
+        results = self.channel.exchange(list(map(encode, queries)), uploads, download, ahead)
         if started and self.profile:
             self.profile.record_wait(started)
         if raises and self.channel.failures:
@@ -335,8 +350,7 @@ class Session(Sink):
         if reachable:
             self._delete()  # before the link goes, which the server would log as a disconnection
         self.channel.close(reason)
-        if self.server is not None:
-            self.server.stop()
+        Route(self.endpoint, self.server, self.tunnel).stop()
 
     def _delete(self) -> None:
         # If this fails, the lease ends it.
@@ -351,6 +365,8 @@ class Session(Sink):
         if self.server is not None:
             self.server.let_go()
             self.server = None
+        if self.tunnel is not None:
+            self.tunnel.stop()
 
     def _flush_when_idle(self) -> None:
         channel, seen, age, idle = self.channel, (0, 0), 0, 0
@@ -359,6 +375,8 @@ class Session(Sink):
                 time.sleep(_TICK_SECONDS)
             else:  # the next op wakes it; a finalizer cannot, so it still looks now and then
                 self.threshold = 0
+                with contextlib.suppress(Exception):
+                    channel.look_if_free()
                 idle = 0 if _signalled(self._wake, 0.05) else idle
             sealed, queued = now = channel.sealed, len(self.queue)
             nothing_sent = sealed == seen[0]

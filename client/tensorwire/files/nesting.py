@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from tensorwire import tree
 from tensorwire.connection.sites import warn
-from tensorwire.files import numpy_formats, safetensors
-from tensorwire.files.streams import Contents, Stored
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import host_array
+from tensorwire.tensor.foreign import remote_value
 from tensorwire.tensor.ties import is_array
 from tensorwire_shared.errors import brief
+from tensorwire_shared.formats import numpy_formats, safetensors
+from tensorwire_shared.formats.archive import Contents, Stored
 from tensorwire_shared.places import Layout
 
 VERSION = 1
@@ -25,7 +26,7 @@ _RESERVED = (safetensors.METADATA, numpy_formats.STRUCTURE)
 def taken_apart(value: Any) -> Contents:
     """What a file is to hold. A tied tensor goes by its first name, and its other names are aliases."""
     firsts, plain = tree.to_plain(value)
-    sources = [x.detach() if isinstance(x, Tensor) else host_array(x).view() for x in firsts]
+    sources = list(map(_source, firsts))
     leaves, structure = tree.flatten(tree.from_plain(plain, sources))  # in which only tied leaves are one object
     names: dict[int, str] = {}
     arrays: dict[str, Any] = {}
@@ -47,6 +48,14 @@ def taken_apart(value: Any) -> Contents:
         fields["aliases"] = positions
     is_flat = isinstance(value, dict) and list(value) == list(arrays) and not layouts and not aliases
     return Contents(arrays, aliases, json.dumps(fields), is_flat)
+
+
+def _source(x: Any) -> Any:
+    """A new object for its data, which stays where it is."""
+    if isinstance(x, Tensor):
+        return x.detach()
+    value = remote_value(x)
+    return host_array(x).view() if value is None else Tensor(value)
 
 
 def _dotted(keys: tuple[Any, ...], *taken: Container[str]) -> str:

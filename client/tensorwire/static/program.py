@@ -21,13 +21,13 @@ from tensorwire.static.region import Region, current_region
 from tensorwire.static.runner import Runner
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.foreign import castable
 from tensorwire.tensor.scope import Scope, entering, scope
 from tensorwire.tensor.views import root_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.blocks import Block, Instruction, prune
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
+from tensorwire_shared.host_arrays import castable
 from tensorwire_shared.limits import check_name
 from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.program_file import SavedProgram, Slot, decode

@@ -11,6 +11,7 @@ from tensorwire.tensor.ops import create, destination, issue, moved
 from tensorwire.tensor.scope import scope
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, TensorwireError, brief
+from tensorwire_shared.host_arrays import castable, widened
 from tensorwire_shared.places import Layout
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import spec_of
@@ -35,7 +36,7 @@ def to_tensor(
     spec = spec_of(
         array.shape, dtypes.as_dtype(array.dtype) if dtype is None else dtype, place, Layout(layout or "NCHW")
     )
-    array = foreign.castable(array, spec.dtype)
+    array = castable(array, spec.dtype)
     if (region := scope.get().region) is not None:
         return region.constant(array, spec, obj)
     assert session is not None
@@ -61,7 +62,7 @@ def _placed(x: Tensor, device: object, layout: Any) -> Tensor:
 def host_array(obj: Any, dtype: dtypes.DType | None = None) -> Any:
     """`obj` as a NumPy array of a supported dtype. One that is such an array already is neither copied nor cast."""
     try:
-        array = foreign.widened(obj if type(obj) is np.ndarray else _as_array(obj, dtype))
+        array = widened(obj if type(obj) is np.ndarray else _as_array(obj, dtype))
     except TensorwireError:
         raise
     except OverflowError as error:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire.tensor.foreign import FLOAT8
 from tensorwire_shared import dtypes
+from tensorwire_shared.host_arrays import FLOAT8
 
 # From DLDataTypeCode and DLDeviceType in dlpack.h.
 _UINT, _BFLOAT, _CPU = 1, 4, 1

@@ -1,14 +1,14 @@
 """The `tensorwire` command."""
 
+import runpy
 import sys
 from typing import Annotated
 
 import typer
 
 from tensorwire_server.cli import admin, serve, tokens
-from tensorwire_server.logs import one_line
 from tensorwire_shared import __version__
-from tensorwire_shared.errors import TensorwireError
+from tensorwire_shared.errors import TensorwireError, one_line
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +23,12 @@ app.add_typer(admin.sessions, name="sessions")
 app.add_typer(admin.workers, name="workers")
 app.command()(admin.unpublish)
 app.add_typer(tokens.app, name="token")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def files() -> None:
+    """List, put, get and remove your files on a server."""
+    runpy.run_module("tensorwire", run_name="__main__")  # it is the client's command, which a light install has too
 
 
 def _print_version(asked: bool) -> None:

@@ -11,9 +11,15 @@ from urllib.parse import quote
 import typer
 
 from tensorwire_server.cli.tables import print_table
-from tensorwire_server.logs import one_line
 from tensorwire_shared.addresses import DEFAULT_PORT, check_token, parse_address
-from tensorwire_shared.errors import InvalidArgumentError, ProtocolError, SessionLostError, UnavailableError, from_code
+from tensorwire_shared.errors import (
+    InvalidArgumentError,
+    ProtocolError,
+    SessionLostError,
+    UnavailableError,
+    from_code,
+    one_line,
+)
 from tensorwire_shared.limits import format_size
 
 sessions = typer.Typer(help="Manage a running server's sessions.", no_args_is_help=True)

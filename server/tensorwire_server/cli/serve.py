@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorwire_server.service.process import WorkerProcess
+from tensorwire_shared.errors import UnsupportedError
 
 
 def _flag(metavar: str, help: str) -> Any:
@@ -22,6 +22,9 @@ def serve(
     users: str | None = _flag("FILE", "A team's users file, from `tensorwire token add`."),
     memory_limit: str | None = _flag("SIZE", "For each place, such as 8GiB. Default: 75% of RAM, 90% of a GPU."),
     lease: str | None = _flag("SECONDS", "How long a session outlives its client. Default: 600."),
+    max_lease: str | None = _flag("SECONDS", "The longest lease that a client may ask for. Default: 86400, a day."),
+    data_dir: str | None = _flag("DIR", "Keep users' files, stored programs and earlier uploads here."),
+    cache_size: str | None = _flag("SIZE", "Of the earlier uploads kept for each user; 0 keeps none. Default: 32GiB."),
     grace: str | None = _flag("SECONDS", "How long accepted work may take after SIGTERM. Default: 30."),
     tls_cert: str | None = _flag("FILE", "A certificate chain in PEM, to serve HTTPS."),
     tls_key: str | None = _flag("FILE", "Its private key."),
@@ -36,6 +39,10 @@ def serve(
     with_parent: bool = typer.Option(False, hidden=True),
 ) -> None:
     """Run a server. Each option is also a variable, such as TENSORWIRE_MEMORY_LIMIT."""
+    if os.name != "posix":
+        raise UnsupportedError("the server needs a POSIX system, such as Linux; on Windows, run it in WSL or Docker")
+    from tensorwire_server.service.process import WorkerProcess
+
     first = WorkerProcess()  # it loads its libraries while this process loads its own
     # Imported here, so that the other commands start quickly.
     from tensorwire_server import logs, serving

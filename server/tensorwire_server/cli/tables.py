@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from tensorwire_server.logs import one_line
+from tensorwire_shared.errors import one_line
 
 
 def print_table(headings: str, rows: Sequence[Sequence[object]]) -> None:

@@ -25,27 +25,32 @@ def add(
             metavar="[PLACE=]SIZE", help="Their limit on each place, or on one. Repeatable. Default: the place's."
         ),
     ] = None,
+    disk: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Their limit in the server's --data-dir. Default: none.")
+    ] = None,
     admin: Annotated[bool, typer.Option("--admin", help="May see and close everyone's sessions.")] = False,
 ) -> None:
     """Add a user and print their token. Only its hash is kept."""
-    print(users_file.add(users, name, memory or [], admin))
+    print(users_file.add(users, name, memory or [], admin, disk))
 
 
 @app.command("list")
 def list_users(users: File) -> None:
     """List the users and their limits."""
-    rows = []
-    for name, entry in users_file.read(users).items():
+    rows, entries = [], users_file.read(users)
+    for name, entry in entries.items():
         limits = [
             f"{place}={format_size(n)}".removeprefix(f"{users_file.DEFAULT}=") for place, n in entry.memory.items()
         ]
-        rows.append((name, "admin" if entry.admin else "user", ", ".join(limits) or "the place's"))
-    print_table("NAME ROLE MEMORY", rows)
+        disk = "no limit" if entry.disk is None else format_size(entry.disk)
+        rows.append((name, "admin" if entry.admin else "user", ", ".join(limits) or "the place's", disk))
+    has_disk = any(entry.disk is not None for entry in entries.values())
+    print_table("NAME ROLE MEMORY" + " DISK" * has_disk, [row[: 3 + has_disk] for row in rows])
 
 
 @app.command()
 def revoke(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The user's name, or their token.")], users: File
 ) -> None:
-    """Remove a user. The server closes their sessions, and frees what they published and stored."""
+    """Remove a user. The server closes their sessions, and frees their memory. Their files stay."""
     print(f"revoked the token of {users_file.revoke(users, name)!r}", file=sys.stderr)

@@ -9,7 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from tensorwire_server.http import about, codec, metrics, pages, programs, sessions, status, tensors
+from tensorwire_server.http import about, codec, files, metrics, pages, programs, sessions, status, tensors
 from tensorwire_server.http.guard import PUBLIC_PATHS, Authenticator, Guard
 from tensorwire_server.service.service import Service
 from tensorwire_server.worker.rest import bodies, models
@@ -44,7 +44,7 @@ def create_app(service: Service, authenticate: Authenticator | None) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for module in tensors, programs, sessions, status, metrics, about, pages:
+    for module in tensors, programs, files, sessions, status, metrics, about, pages:
         app.include_router(module.router)
     for kind in TensorwireError, HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _on_error)

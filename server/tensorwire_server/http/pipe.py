@@ -60,7 +60,7 @@ class Pipe(asyncio.StreamReaderProtocol):
             return False
         return True
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytearray) -> None:
         self.offset += len(data)
         if not self._writer.is_closing():
             self._writer.write(data)
@@ -81,9 +81,12 @@ class Pipe(asyncio.StreamReaderProtocol):
                             prefix, length = b"", length - len(data)
                         continue
                     header = await self._reader.readexactly(length)
-                    if tag == wire.BIN32:
-                        self._replied, self._following, *_ = wire.unpack(header)
+                    fields = wire.unpack(header) if tag == wire.BIN32 else None
+                    if isinstance(fields, tuple):
+                        self._replied, self._following, *_ = fields
                     yield prefix + header
+                    if isinstance(fields, dict):  # the answer to a client that asks where to resume
+                        return
             except TimeoutError:
                 pass
             except (asyncio.IncompleteReadError, ConnectionError):

@@ -1,5 +1,6 @@
 """Routes for saved programs, which are served by name and with no session."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
@@ -7,6 +8,7 @@ from fastapi import APIRouter, Path, Request, Response
 from tensorwire_server.http import codec
 from tensorwire_server.http.context import service_of, user_of
 from tensorwire_server.http.forwarding import in_own_session
+from tensorwire_server.store import programs as on_disk
 from tensorwire_server.worker.rest import models
 from tensorwire_shared.errors import ForbiddenError, brief
 from tensorwire_shared.limits import MAX_BODY_BYTES, check_name
@@ -34,7 +36,7 @@ def _check_not_everyones(request: Request, name: str) -> None:
 
 async def _with_program(request: Request, action: str, name: str) -> Response:
     common = name in service_of(request).programs.files
-    if not common and not _has_own(request):
+    if not (common or _has_own(request) or on_disk.has(user_of(request).home, name)):
         raise models.missing_program(name, user_of(request).loss)
     return await in_own_session(request, action, common=common, name=name)
 
@@ -45,12 +47,13 @@ async def list_programs(request: Request) -> Response:
     common = sorted(service_of(request).programs.files)
     if _has_own(request):
         return await in_own_session(request, "list_programs", others=common)
-    return codec.respond(request.headers, {"programs": common})
+    stored = await asyncio.to_thread(on_disk.names, user_of(request).home)
+    return codec.respond(request.headers, {"programs": sorted({*common, *stored})})
 
 
 @router.put("/{name}", response_model=models.ProgramReply, openapi_extra=models.takes(also="application/octet-stream"))
 async def store_program(request: Request, name: Name) -> Response:
-    """Store the file that Program.save wrote, replacing any of that name. It lasts as long as the user's worker."""
+    """Store the file that Program.save wrote, replacing any of that name. With --data-dir it outlasts the server."""
     _check_not_everyones(request, check_name(name, "a program's name"))
     return await in_own_session(request, "store_program", MAX_BODY_BYTES, name=name)
 

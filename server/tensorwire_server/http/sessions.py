@@ -5,6 +5,7 @@ import socket
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 
 from tensorwire_server.http import codec
@@ -24,14 +25,21 @@ Cancelled = Annotated[int, Query(description="As `through` in a cancel request."
 
 
 @router.post("", response_model=models.SessionReply, openapi_extra=models.takes(models.SessionRequest, required=False))
-async def open_session(request: Request) -> Response:
+async def open_session(
+    request: Request,
+    lease: Annotated[
+        float | None, Query(ge=1, allow_inf_nan=False, description="In seconds, up to `max_lease`.")
+    ] = None,
+) -> Response:
     """Open a session. It holds tensors until it is closed, or gets no request for the length of the lease."""
     wanted = await codec.read_model(request, 4 * KIB, models.SessionRequest)
     if wanted.protocol is not None:
         check_protocol(wanted.protocol)
     label = "".join(c if c.isprintable() else " " for c in wanted.label)
-    session = await service_of(request).open_session(user_of(request), wanted.mode, label)
-    return codec.respond(request.headers, {"id": session.id, **info_for(request)})
+    service = service_of(request)
+    session = await service.open_session(user_of(request), wanted.mode, label, lease=lease)
+    own = {"lease": session.lease, "heartbeat": min(service.heartbeat, session.lease / 4)} if lease else {}
+    return codec.respond(request.headers, {"id": session.id, **info_for(request), **own})
 
 
 @router.delete("/{session}", status_code=204)
@@ -98,7 +106,14 @@ async def batches(
 ) -> Response:
     """Carry the next bytes of a stream of batches, where a proxy allows no upgrade."""
     found = session_of(request, session, "batches")
-    body = await codec.read_body(request, MIB)
+    body = bytearray()
+    try:
+        async for chunk in codec.chunks(request, MIB):
+            body += chunk
+    except ClientDisconnect:  # what did arrive need not be sent again
+        if (pipe := found.pipe) is not None and (pipe.number, pipe.offset) == (connection, offset):
+            pipe.write(body)
+        raise
     service = service_of(request)
     await service.cancel_and_wait(found, cancelled)
     pipe = found.pipe

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tensorwire_server.runtime import files
 from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored, bytes_by_place
 from tensorwire_server.runtime.programs import define
 from tensorwire_server.runtime.shelves import Bundle
@@ -11,14 +12,19 @@ from tensorwire_server.runtime.table import Table
 from tensorwire_shared import instructions, wire
 from tensorwire_shared.errors import InvalidArgumentError, LimitError, ProtocolError, brief
 from tensorwire_shared.instructions import (
+    Cached,
     Define,
     Describe,
     Get,
+    Load,
     Lookup,
+    Open,
+    Ping,
     Profile,
     Publish,
     Published,
     Put,
+    Save,
     Stats,
     Sync,
     Unpack,
@@ -39,7 +45,7 @@ def run(table: Table, encoded: Any) -> None:
         table.fail(ProtocolError(f"{brief(encoded)} is not an instruction"), ())
         return
     id, handler, outcome = encoded[1], _HANDLERS[kind], table.outcome
-    is_query = kind not in (Put, Define)
+    is_query = kind not in (Put, Define, Load)
     if kind is not Put:
         table.pending.finish()
     table.executor.running = id
@@ -48,7 +54,7 @@ def run(table: Table, encoded: Any) -> None:
         if is_query:
             outcome.last_ticket = id
             table.executor.check_cancelled()
-            if table.doubts.open and kind is not Describe:  # which ends an upload
+            if table.doubts.open and kind not in (Describe, Ping, Cached):  # which come with uploads
                 table.doubts.settle()
             outcome.results.append((None, handler(table, instruction)))
         else:
@@ -161,6 +167,16 @@ def _published(table: Table, query: Published) -> list[str]:
     return sorted(table.shelf.holders)
 
 
+def _cached(table: Table, query: Cached) -> tuple[int, bytes]:
+    cache = table.executor.user.cache
+    table.executor.give_up_turn()
+    return (cache.limit, cache.listing()) if cache else (0, b"")
+
+
+def _ping(table: Table, query: Ping) -> None:
+    """The client times it."""
+
+
 _HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
     Put: _put,
     Define: _define,
@@ -175,4 +191,9 @@ _HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
     Unpack: _unpack,
     Unpublish: _unpublish,
     Published: _published,
+    Load: files.load,
+    Open: files.open_file,
+    Save: files.save,
+    Cached: _cached,
+    Ping: _ping,
 }

@@ -1,9 +1,11 @@
-"""A user, as the runtime sees one: memory accounts, and counts of their work."""
+"""A user, as the runtime sees one: memory accounts, a folder, and counts of their work."""
 
 from collections import Counter
 from collections.abc import Mapping
 
 from tensorwire_server.runtime.accounts import Account, Pool
+from tensorwire_server.store.cache import UploadCache
+from tensorwire_server.store.home import Home
 from tensorwire_shared.places import Place
 
 
@@ -13,3 +15,9 @@ class User:
         self.accounts = {place: Account(pool) for place, pool in pools.items()}
         self.ops = self.bytes_in = self.bytes_out = 0
         self.errors: Counter[str] = Counter()
+        self.home: Home | None = None
+        self.cache: UploadCache | None = None
+
+    def set_home(self, home: Home) -> None:
+        self.home, self.cache = home, self.cache or UploadCache(home)
+        self.cache.limit = home.cache_limit

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorwire_server.logs import log_session
+from tensorwire_server.store.home import Home
 from tensorwire_server.worker.messages import Counts
 from tensorwire_shared.places import Place
 
@@ -16,6 +17,7 @@ class User:
     def __init__(self, name: str, is_everyone: bool = False) -> None:
         self.name, self.is_everyone, self.admin = name, is_everyone, False
         self.quota: Callable[[Place], int | None] = lambda place: None
+        self.home: Home | None = None
         self.counts = Counts()  # of workers that have ended
         self.deaths = 0  # of workers that nobody had stopped
         self.loss: str | None = None  # why their published names are gone, if they are
@@ -27,10 +29,10 @@ def added(counts: Iterable[Counts]) -> Counts:
 
 
 class Session:
-    def __init__(self, user: User, mode: str, label: str, slot: int) -> None:
+    def __init__(self, user: User, mode: str, label: str, slot: int, lease: float) -> None:
         """`mode` is "batches", "rest", or "request" for one that lasts a single request."""
         self.id = secrets.token_hex(8)
-        self.user, self.mode, self.label, self.slot = user, mode, label, slot
+        self.user, self.mode, self.label, self.slot, self.lease = user, mode, label, slot, lease
         self.opened = time.time()
         self.idle = 0.0  # seconds without a request, as the service counts them
         self.requests = 0  # REST requests that wait for its worker

@@ -14,6 +14,9 @@ from tensorwire_server.service.programs import CommonPrograms
 from tensorwire_server.service.records import Session, User
 from tensorwire_server.service.worker import Worker, wait_for
 from tensorwire_server.service.workers import Workers
+from tensorwire_server.settings import Settings
+from tensorwire_server.store.home import Home
+from tensorwire_server.store.layout import take_over
 from tensorwire_server.worker.messages import Attach, Broken, Cancel, Close, Open, Probe, Pulse, Start
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import (
@@ -40,9 +43,12 @@ def heartbeat_for(lease: float) -> float:
 
 
 class Service:
-    def __init__(self, start: Start, memory_limit: int | None, lease: float, programs: CommonPrograms) -> None:
-        self.workers = Workers(start, memory_limit, self._on_event)
-        self.lease, self.heartbeat, self.programs = lease, start.heartbeat, programs
+    def __init__(self, start: Start, settings: Settings) -> None:
+        self.workers = Workers(start, settings.memory_limit, self._on_event)
+        self.lease, self.heartbeat, self.programs = settings.lease, start.heartbeat, CommonPrograms(settings.program)
+        self.max_lease = max(settings.max_lease, settings.lease)
+        self.data_dir, self._cache_size = settings.data_dir and take_over(settings.data_dir), settings.cache_size
+        self.transfers: dict[object, asyncio.Task[Any]] = {}  # the requests that are sending or taking a file
         self.users: dict[str, User] = {}
         self.everyone = User("(everyone)", is_everyone=True)  # owns the programs given by --program
         self.sessions: dict[str, tuple[Session, Worker]] = {}  # the open ones
@@ -65,7 +71,14 @@ class Service:
         )
 
     def user(self, name: str) -> User:
-        return self.users.setdefault(name, User(name))
+        if name not in self.users:
+            self.users[name] = User(name)
+            self.users[name].home = self.home_for(name, None)
+        return self.users[name]
+
+    def home_for(self, name: str, limit: int | None) -> Home | None:
+        cache_limit = self._cache_size if limit is None else min(self._cache_size, limit)
+        return Home(self.data_dir, name, limit, cache_limit) if self.data_dir else None
 
     def limit(self, user: User, place: Place) -> int:
         whole, quota = self.workers.ledger.limits[place], user.quota(place)
@@ -81,9 +94,13 @@ class Service:
     def sessions_of(self, user: User | None) -> list[Session]:
         return [session for session, _ in self.sessions.values() if user in (None, session.user)]
 
-    async def open_session(self, user: User, mode: str, label: str = "", common: bool = False) -> Session:
+    async def open_session(
+        self, user: User, mode: str, label: str = "", common: bool = False, lease: float | None = None
+    ) -> Session:
         """With `common`, it is in the worker of everyone's programs."""
         owner = self.everyone if common else user
+        if lease is not None and lease > self.max_lease:
+            raise LimitError(f"a lease may be {self.max_lease:g} s at most, which is the server's --max-lease")
         self._check_may_open(user)
         if common:
             await self._load_programs()
@@ -95,7 +112,8 @@ class Service:
         if worker.members.get(user.name) is not user:
             self.workers.admit(worker, user)
         taken = {session.slot for session in worker.sessions.values()}
-        session = Session(user, mode, label, next(slot for slot in itertools.count() if slot not in taken))
+        slot = next(slot for slot in itertools.count() if slot not in taken)
+        session = Session(user, mode, label, slot, lease or self.lease)
         self.sessions[session.id], worker.sessions[session.id] = (session, worker), session
         worker.tell(Open(session.id, user.name, mode, session.slot))
         session.log(logging.INFO, f"opened by {user.name!r}" + f" from {label!r}" * bool(label))
@@ -189,7 +207,7 @@ class Service:
         reports = await asyncio.gather(*(worker.survey(memory=False) for worker in workers))
         rows = [row for report in reports if report for id, row in report.sessions.items() if id in self.sessions]
         in_front = any(s.requests or (s.pipe is not None and s.pipe.is_delivering) for s in self.sessions_of(None))
-        if in_front or None in reports or any(row.working for row in rows):
+        if in_front or self.transfers or None in reports or any(row.working for row in rows):
             return object()
         return [worker.counts for worker in workers]
 
@@ -219,7 +237,7 @@ class Service:
                 # Time is counted in ticks, so that a stall of this process does not end every lease at once.
                 for session in self.sessions_of(None):
                     session.idle = 0.0 if session.requests else session.idle + tick
-                    if self.lease < session.idle < self.lease + 1.5 * tick:
+                    if session.lease < session.idle < session.lease + 1.5 * tick:
                         self.workers.in_background(self._end_lease(session))
                 self.workers.end_unwanted()
                 for chore in self.chores:
@@ -232,7 +250,7 @@ class Service:
         if not session.closed.done():
             quiet = (await self.pulse(session, is_heartbeat=False)).quiet
             session.idle = min(session.idle, quiet)
-            if session.idle > self.lease:
+            if session.idle > session.lease:
                 self.close_session(session, "its lease ran out")
 
 

@@ -55,5 +55,6 @@ class Team:
         for name, entry in entries.items():
             user = users[entry.digest] = self._service.user(name)
             user.admin, user.quota = entry.admin, entry.limit
+            user.home = self._service.home_for(name, entry.disk)
         self._by_digest = users
         self._service.workers.send_limits()

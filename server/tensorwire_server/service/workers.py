@@ -65,7 +65,7 @@ class Workers:
         """Give the user accounts in the worker, or new limits."""
         worker.members[user.name] = user
         limits = self.ledger.limits
-        worker.tell(Limits(user.name, {place: user.quota(place) for place in limits}, dict(limits)))
+        worker.tell(Limits(user.name, {place: user.quota(place) for place in limits}, dict(limits), user.home))
 
     def send_limits(self) -> None:
         for worker in self.all:

@@ -5,6 +5,7 @@ import socket
 import time
 
 from tensorwire_shared.polling import polling
+from tensorwire_shared.wire import FrameReader
 
 
 class Disconnected(BaseException):
@@ -20,6 +21,8 @@ class Connection:
         self.transferring = False  # between a batch's header and the end of its reply
         self.heard = 0.0  # when bytes last arrived; 0 once they have been answered
         self.open = True
+        self.is_deaf = False  # nothing more can be sent, though batches that have arrived can still be read
+        self.reader = FrameReader(self.receive)
         # Otherwise it is one of a pair, fed by the front process, which needs the core that polling would take.
         is_direct = sock.family in (socket.AF_INET, socket.AF_INET6)
         self._receive = polling(sock.fileno(), sock.recv_into) if is_direct else sock.recv_into
@@ -41,7 +44,7 @@ class Connection:
         try:
             self._socket.sendall(data)
         except OSError:
-            raise Disconnected from None
+            self.is_deaf = True
         self.waiting = False
 
     def fence(self) -> None:
@@ -52,3 +55,4 @@ class Connection:
     def close(self) -> None:
         self.open = False
         self._socket.close()
+        del self.reader  # which refers back to this, and has a buffer

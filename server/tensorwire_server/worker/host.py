@@ -105,7 +105,8 @@ class Host:
 
     @functools.cached_property
     def _stored(self) -> Any:
-        return self._rest.Programs(lambda: self._open("", self._users[self._owner], "request", None))
+        owner = self._users[self._owner]
+        return self._rest.Programs(lambda: self._open("", owner, "request", None), owner)
 
     def _open(self, id: str, user: User, mode: str, label: memoryview | None) -> Session:
         shelf = self._published if mode == "batches" else self._programs
@@ -134,6 +135,8 @@ class Host:
             quota, whole = limits.quotas[place], limits.places[place]
             account.set_limit(whole if quota is None else min(quota, whole), quota is not None and quota < whole)
         if limits.user == self._owner:
+            if limits.home is not None:
+                self._users[limits.user].set_home(limits.home)
             allowed = {place: max(account.limit, account.used) for place, account in accounts.items()}
             CEILING.allow(sum(nbytes for place, nbytes in allowed.items() if place.kind == "cpu"))
             for place, backend in self._process.planner.backends.items():

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tensorwire_server.store.home import Home
 from tensorwire_shared.errors import TensorwireError
 from tensorwire_shared.places import Place
 
@@ -48,6 +49,7 @@ class Limits(NamedTuple):
     user: str
     quotas: dict[Place, int | None]
     places: Sizes
+    home: Home | None
 
 
 class Open(NamedTuple):

@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,17 @@ from tensorwire_server.logs import log_session
 from tensorwire_server.runtime.interpreter import Interpreter
 from tensorwire_server.runtime.memory import Cell
 from tensorwire_server.runtime.table import Outcome
+from tensorwire_server.store.cache import Miss
+from tensorwire_server.worker.arrival import Arrival, Declared, declared
 from tensorwire_server.worker.connection import Connection, Disconnected
 from tensorwire_server.worker.messages import Pulse
 from tensorwire_shared import wire
 from tensorwire_shared.errors import CancelledError, LimitError, ProtocolError, SessionLostError, TensorwireError, brief
 from tensorwire_shared.instructions import Reply
 from tensorwire_shared.limits import MAX_UNACKNOWLEDGED
-from tensorwire_shared.specs import Spec, spec_from_wire
 
 _EVERYTHING = 1 << 64
+_LOOK_SECONDS = 0.01
 _PAUSE_SECONDS, _STREAK_SECONDS = 1.0, 0.5  # batches with no such pause, for that long, show a script at work
 
 
@@ -42,6 +44,8 @@ class Session:
         self._streak = float("inf")  # when the batches began that have followed each other with no pause
         self._lock = threading.Lock()  # held while a batch is received and run
         self._done = 0
+        self._arrival: Arrival | None = None
+        self._has_missed = False  # the next batch has offered something that the cache lacks
         self._replies: dict[int, Outcome] = {}
 
     @property
@@ -66,7 +70,7 @@ class Session:
         """A REST client sends no heartbeats, so only its lease can tell."""
         if self.mode != "batches":
             return True
-        is_open = self.connection is None or self.connection.open
+        is_open = self.connection is None or (self.connection.open and not self.connection.is_deaf)
         return is_open and time.monotonic() - max(self._heard, self._ran) < 3 * self._heartbeat
 
     def pulse(self, is_heartbeat: bool) -> Pulse:
@@ -93,6 +97,8 @@ class Session:
 
     def cancel(self, through: int) -> None:
         self.executor.cancelled = max(self.executor.cancelled, through)
+        if (arrival := self._arrival) is not None and arrival.uploads[0].id <= through:
+            arrival.give_up()
 
     def close(self, later: Callable[[], None]) -> bool:
         """Gives whether its cells have been freed. If not, a kernel has to finish first, and `later` is called then."""
@@ -146,96 +152,131 @@ class Session:
 
     def _serve(self, connection: Connection) -> None:
         np.seterr(all="ignore")
-        reader = wire.FrameReader(connection.receive)
         try:
             try:
                 while True:
-                    self._reply(connection, *self._next_batch(connection, reader))
+                    self._answer(connection, connection.reader.header())
                     connection.transferring, connection.heard = False, 0.0
             except Exception as error:
                 translated = self.executor.translate(error, "")
                 self.log(logging.WARNING, f"connection ended: {translated}")
                 connection.send(wire.error_frame(translated))
+        except Miss:
+            self.log(logging.INFO, "an upload that was offered is not in the cache, or is damaged there")
         except Disconnected:
             if connection.open:
                 self.log(logging.INFO, "disconnected")
         finally:
             connection.close()
 
-    def _next_batch(self, connection: Connection, reader: wire.FrameReader) -> tuple[int, Outcome]:
-        match reader.header():
-            case (int(number), int(acknowledged), tuple(instructions), tuple(uploads)):
-                pass
-            case header:
-                raise ProtocolError(f"a batch is [number, acknowledged, instructions, uploads], not {brief(header)}")
+    def _answer(self, connection: Connection, header: Any) -> None:
         connection.transferring = True
-        while not (self._lock.acquire(False) or self._lock.acquire(timeout=1)):
+        match header:
+            case (int(number), int(acknowledged), tuple(instructions), tuple(uploads)):
+                skipped = None
+            case (int(number), int(acknowledged), tuple(instructions), tuple(uploads), int(skipped)) if skipped >= 0:
+                pass
+            case {"resume": True}:
+                connection.send(wire.frame(wire.pack(self._progress(connection))))
+                return
+            case _:
+                raise ProtocolError(f"a batch is [number, acknowledged, instructions, uploads], not {brief(header)}")
+        listed = declared(uploads) if uploads else []
+        if skipped and listed:
+            if (arrival := self._arrival) is None or number != self._done + 1:
+                raise Disconnected
+            arrival.resume(connection, listed, skipped)
+            listed, skipped = [], 0
+        if not self._lock.acquire(False):
+            while (arrival := self._lock_unless_paused(connection)) is not None:
+                arrival.give_up()
+        try:
+            outcome = self._outcome(connection, number, acknowledged, instructions, listed, skipped is not None)
+        finally:
+            self._lock.release()
+        self._reply(connection, number, outcome, skipped or 0)
+
+    def _lock_unless_paused(self, connection: Connection) -> Arrival | None:
+        """Take the lock, or else give the upload that holds it and is waiting for a connection."""
+        while not self._lock.acquire(timeout=_LOOK_SECONDS):
             if not connection.open:
                 raise Disconnected
+            if (arrival := self._arrival) is not None and arrival.is_paused:
+                return arrival
+        return None
+
+    def _progress(self, connection: Connection) -> dict[str, Any]:
+        """What a client need not send again."""
+        arrival = self._lock_unless_paused(connection)
+        done, cache = self._done, self.user.cache
+        if arrival is None:
+            self._lock.release()
+        cached = (cache.listing() if cache else b"") if self._has_missed and arrival is None else None
+        return {"done": done, "received": arrival.received if arrival else 0, "cached": cached}
+
+    def _outcome(
+        self,
+        connection: Connection,
+        number: int,
+        acknowledged: int,
+        instructions: Sequence[Any],
+        uploads: list[Declared],
+        can_pause: bool,
+    ) -> Outcome:
+        if self.closed or not connection.open:
+            raise Disconnected
+        replies = self._replies
+        while replies and (oldest := next(iter(replies))) <= acknowledged:
+            del replies[oldest]
+        if number != self._done + 1:
+            if number not in replies:
+                raise ProtocolError(f"the next batch is number {self._done + 1}, not {number}")
+            connection.reader.skip_to(sum(upload.spec.nbytes for upload in uploads if not upload.is_offered))
+            return replies[number]
+        if len(replies) > MAX_UNACKNOWLEDGED:
+            raise LimitError(f"a session may leave {MAX_UNACKNOWLEDGED} replies unacknowledged")
+        if uploads:
+            self._receive(Arrival(uploads, connection, can_pause))
+        outcome = replies[number] = self._run(instructions)
+        self._done = number
+        return outcome
+
+    def _receive(self, arrival: Arrival) -> None:
+        self._arrival = arrival
         try:
             if self.closed:
                 raise Disconnected
-            replies = self._replies
-            while replies and (oldest := next(iter(replies))) <= acknowledged:
-                del replies[oldest]
-            if number != self._done + 1:
-                if number not in replies:
-                    raise ProtocolError(f"the next batch is number {self._done + 1}, not {number}")
-                reader.skip_to(sum(spec.nbytes for _, spec in _declared(uploads)))
-                return number, replies[number]
-            if len(replies) > MAX_UNACKNOWLEDGED:
-                raise LimitError(f"a session may leave {MAX_UNACKNOWLEDGED} replies unacknowledged")
-            arrived = self._receive(reader, uploads) if uploads else ()
-            if not connection.open:
-                raise Disconnected
-            for id, result in arrived:
-                try:
-                    self.interpreter.check_room()
-                except TensorwireError as error:
-                    result = error.with_traceback(None)
-                if isinstance(result, Cell):
-                    self.interpreter.cells[id] = result
-                else:
-                    self.interpreter.fail(result, (id,))
-            arrived = result = ()  # type: ignore[assignment]  # a release in this batch must free them
-            outcome = replies[number] = self._run(instructions)
-            self._done = number
-            return number, outcome
+            arrived = arrival.store(self.executor)
+        except Miss:
+            self._has_missed = True  # before the lock is released, and so before the client can ask
+            raise
         finally:
-            self._lock.release()
-
-    def _receive(self, reader: wire.FrameReader, uploads: Sequence[Any]) -> list[tuple[int, Cell | TensorwireError]]:
-        arrived: list[tuple[int, Cell | TensorwireError]] = []
-        for id, spec in list(_declared(uploads)):
-            end = reader.data_read + spec.nbytes
-            self.executor.running = id
+            self._arrival = None
+        if self.closed:
+            raise Disconnected
+        self._has_missed = False
+        for id, result in arrived:
             try:
-                arrived.append((id, self.executor.store(spec, reader.fill)))
-            except (ProtocolError, LimitError):
-                raise
-            except Exception as error:
-                arrived.append((id, self.executor.translate(error, "upload").with_traceback(None)))
-                reader.skip_to(end)
-            self.user.bytes_in += spec.nbytes
-        reader.check_end()
-        return arrived
+                self.interpreter.check_room()
+            except TensorwireError as error:
+                result = error.with_traceback(None)
+            if isinstance(result, Cell):
+                self.interpreter.cells[id] = result
+            else:
+                self.interpreter.fail(result, (id,))
 
-    def _reply(self, connection: Connection, number: int, outcome: Outcome) -> None:
+    def _reply(self, connection: Connection, number: int, outcome: Outcome, skipped: int) -> None:
         if 0 <= outcome.last_ticket <= self.executor.cancelled:  # nobody is waiting for these any more
             cancelled = (None, CancelledError.code, "cancelled"), None
             outcome.results, outcome.downloads = [cancelled] * len(outcome.results), []
         failures, downloads, results = outcome.failures, outcome.downloads, outcome.results
         failed = (failures[0], [failure.origin for failure in failures[1:32]]) if failures else None
-        following = sum([cell.spec.nbytes for cell in downloads]) if downloads else 0
+        following = max(0, sum([cell.spec.nbytes for cell in downloads]) - skipped) if downloads else 0
         connection.send(wire.frame(wire.pack(Reply(number, following, failed, results))))
         for cell in downloads:
-            for piece in self.executor.pieces(cell):
+            for piece in wire.after(self.executor.pieces(cell), skipped) if skipped < cell.spec.nbytes else ():
+                if connection.is_deaf:
+                    return
                 connection.send(wire.PREFIX.pack(wire.BIN32, len(piece)))
                 connection.send(piece)
-
-
-def _declared(uploads: Sequence[Any]) -> Iterator[tuple[int, Spec]]:
-    for upload in uploads:
-        if type(upload) is not tuple or len(upload) != 2 or type(upload[0]) is not int:
-            raise ProtocolError(f"an upload is [id, spec], not {brief(upload)}")
-        yield upload[0], spec_from_wire(upload[1])
+            skipped = max(0, skipped - cell.spec.nbytes)

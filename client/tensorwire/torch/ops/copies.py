@@ -16,6 +16,7 @@ from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, our
 from tensorwire.torch.strides import contiguous_strides, extent
 from tensorwire.torch.table import ATEN, overload, register, translates
 from tensorwire_shared import dtypes
+from tensorwire_shared.host_arrays import castable
 from tensorwire_shared.specs import spec_of
 
 for _name in "as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex":
@@ -34,7 +35,7 @@ def upload(x: Tensor, near: Value) -> Value:
     session: Any = near.owner.session if isinstance(near.owner, Graph) else near.owner
     spec = spec_of(tuple(x.shape), ours(x.dtype), near.spec.place)
     with torch_errors():
-        return transfer.upload_ahead(session, foreign.castable(foreign.from_torch(x), spec.dtype), spec)
+        return transfer.upload_ahead(session, castable(foreign.from_torch(x), spec.dtype), spec)
 
 
 @translates("_local_scalar_dense")

@@ -221,6 +221,24 @@ def missing_program(name: str, loss: str | None = None) -> NotFoundError:
     )
 
 
+class FileEntry(BaseModel):
+    name: str
+    is_folder: bool
+    bytes: int
+    modified: float = Field(description="Seconds since 1970.")
+
+
+class FileList(BaseModel):
+    entries: list[FileEntry]
+    more: bool = Field(description="If true, ask again with the last name as `after`.")
+    used: int = Field(description="The bytes of this user's files and stored programs.")
+    limit: int | None
+
+
+class UploadReply(BaseModel):
+    received: int = Field(description="The bytes that the server has, and so the offset at which to go on.")
+
+
 class PlaceInfo(BaseModel):
     place: PlaceName
     description: str
@@ -238,6 +256,8 @@ class Info(BaseModel):
     places: list[PlaceInfo] = Field(description="The first is the default.")
     gpu_problem: str | None = Field(description="Why no GPU is among the places.")
     lease: float = Field(description="Seconds without a request after which a session is closed.")
+    max_lease: float = Field(description="The longest that a session may ask for.")
+    features: list[str] = Field(description="Any of resume, files and cache.")
     heartbeat: float = Field(description="Seconds that a client should leave between heartbeats.")
     limits: dict[str, int]
 

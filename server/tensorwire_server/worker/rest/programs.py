@@ -1,6 +1,7 @@
 """Saved programs, served by name. Each run starts from the saved weights and keeps nothing.
 
 For each place that a program has run on, its definition and its weights there are a bundle on the shelf for programs.
+With a data folder, a program is kept there too, and a new worker loads it on first need.
 """
 
 import contextlib
@@ -10,6 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tensorwire_server.runtime.users import User
+from tensorwire_server.store import programs as on_disk
 from tensorwire_server.worker.rest import models
 from tensorwire_server.worker.rest.workspace import Held, Workspace, joined
 from tensorwire_server.worker.session import Session
@@ -90,45 +93,75 @@ class Served:
 
 
 class Programs:
-    def __init__(self, open_session: Callable[[], Session]) -> None:
+    def __init__(self, open_session: Callable[[], Session], owner: User) -> None:
         """`open_session` gives one of the programs' owner, to whom their weights are charged whoever runs them."""
-        self._open_session = open_session
+        self._open_session, self._owner = open_session, owner
         self._served: dict[str, Served] = {}
         self._serials = itertools.count()
         self._lock = threading.RLock()  # held while a program and its bundles may disagree
+        self._changing = threading.Lock()  # held while a program and its file may, which does not hold up a run
 
     def names(self) -> list[str]:
-        return list(self._served)
+        return list({*self._served, *on_disk.names(self._owner.home)})
 
     def find(self, name: str) -> Served:
-        served = self._served.get(name)
-        if served is None:
-            raise models.missing_program(name)
-        return served
+        with self._lock:
+            home = self._owner.home
+            if name not in self._served and home is not None and on_disk.has(home, name):
+                with on_disk.reading(home, name) as file:
+                    self.load(name, file.read(), f"the stored program {brief(name)}")
+            if name not in self._served:
+                raise models.missing_program(name)
+            return self._served[name]
 
     def load(self, name: str, data: bytes, source: str) -> None:
         with self._owners_workspace() as workspace:
-            self.store(workspace, name, data, source)
+            self._install(workspace, *self._define(workspace, name, data, source))
 
-    def store(self, workspace: Workspace, name: str, data: bytes | bytearray, source: str) -> Served:
-        if len(self._served) >= MAX_NAMES and name not in self._served:
+    def store(self, workspace: Workspace, name: str, data: bytes | bytearray) -> Served:
+        if len(names := self.names()) >= MAX_NAMES and name not in names:
             raise LimitError(f"a user may store {MAX_NAMES:,} programs")
+        served, ids = self._define(workspace, name, data, "the body")
+        with self._changing:
+            self._shelve(workspace, served, workspace.place(None), ids)
+            try:
+                if self._owner.home is not None:
+                    on_disk.write(self._owner.home, name, data)
+            except BaseException:
+                self._unshelve(served)
+                raise
+            self._swap(served)
+        return served
+
+    def remove(self, name: str) -> None:
+        with self._changing, self._lock:
+            home = self._owner.home
+            if home is not None and on_disk.has(home, name):
+                on_disk.remove(home, name)
+            elif name not in self._served:
+                raise models.missing_program(name)
+            if name in self._served:
+                self._unshelve(self._served.pop(name))
+
+    def _define(
+        self, workspace: Workspace, name: str, data: bytes | bytearray, source: str
+    ) -> tuple[Served, list[int]]:
         saved = decode(data, source)
         served, home, ids = Served(name, saved), workspace.place(None), [workspace.new_id()]
         workspace.ask(Define(ids[0], served.block.packed))
         for var in served.weights:
             ids += workspace.put(served.specs[var].at(home), saved.weights.pop(var).tobytes()).ids
+        return served, ids
+
+    def _install(self, workspace: Workspace, served: Served, ids: list[int]) -> None:
+        self._shelve(workspace, served, workspace.place(None), ids)
+        self._swap(served)
+
+    def _swap(self, served: Served) -> None:
         with self._lock:
-            self._shelve(workspace, served, home, ids)
-            replaced, self._served[name] = self._served.get(name), served
+            replaced, self._served[served.name] = self._served.get(served.name), served
             if replaced is not None:
                 self._unshelve(replaced)
-        return served
-
-    def remove(self, name: str) -> None:
-        with self._lock:
-            self._unshelve(self.find(name))
-            del self._served[name]
 
     def run(self, workspace: Workspace, name: str, wanted: models.RunRequest) -> dict[str, Held]:
         place = workspace.place(wanted.place)

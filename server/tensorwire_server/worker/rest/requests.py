@@ -147,7 +147,7 @@ class _Actions:
         return self._document({"programs": sorted({*others, *self._programs.names()})})
 
     def store_program(self, name: str) -> Reply:
-        return self._document(self._programs.store(self._workspace, name, self._body, "the body").describe())
+        return self._document(self._programs.store(self._workspace, name, self._body).describe())
 
     def describe_program(self, name: str) -> Reply:
         return self._document(self._programs.find(name).describe())

@@ -2,24 +2,24 @@
 
 import re
 import zipfile
-from pathlib import Path
+from typing import IO
 
-from tensorwire.files import safetensors
+from tensorwire_shared.formats import safetensors
 
 SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 
 
-def refuse(path: Path) -> None:
+def refuse(file: IO[bytes], name: str) -> None:
     """Raise if it is what `torch.save` writes: a zip archive around a pickle or, from old versions, a bare pickle."""
-    with open(path, "rb") as file:
-        start = file.read(9)
+    start = file.read(9)
     if start.startswith(b"PK\3\4"):
-        with zipfile.ZipFile(path) as archive:
-            pickled = any(name.rpartition("/")[2] == "data.pkl" for name in archive.namelist())
+        with zipfile.ZipFile(file) as archive:
+            pickled = any(member.rpartition("/")[2] == "data.pkl" for member in archive.namelist())
     else:
         pickled = re.match(rb"\x80[\x02-\x05]", start) is not None and not safetensors.starts(start)
+    file.seek(0)
     if pickled:
         raise ValueError(
-            f"{path.name} is a pickle, as PyTorch's torch.save writes, and loading one can run any code. "
+            f"{name} is a pickle, as PyTorch's torch.save writes, and loading one can run any code. "
             "Convert it with tw.save('model.safetensors', torch.load(path, weights_only=True))"
         )

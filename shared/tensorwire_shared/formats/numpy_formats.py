@@ -1,17 +1,17 @@
 """NumPy's .npy and .npz."""
 
+import contextlib
 import functools
 import itertools
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from tensorwire.files.streams import Archive, Contents, Stored, pieces_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, brief
+from tensorwire_shared.formats.archive import Archive, Contents, PiecesOf, Stored, size_of
 
 MAGIC = b"\x93NUMPY"
 STRUCTURE = "__tensorwire__"  # a member that holds, as bytes of JSON, how the others were nested
@@ -24,13 +24,13 @@ def _write_header(file: IO[bytes], x: Any) -> None:
     np.lib.format.write_array_header_1_0(file, fields)
 
 
-def write_npy(file: IO[bytes], contents: Contents) -> None:
+def write_npy(file: IO[bytes], contents: Contents, pieces_of: PiecesOf) -> None:
     (x,) = contents.arrays.values()
     _write_header(file, x)
     file.writelines(piece for _, piece in pieces_of([x]))
 
 
-def write_npz(file: IO[bytes], contents: Contents) -> None:
+def write_npz(file: IO[bytes], contents: Contents, pieces_of: PiecesOf) -> None:
     """A tied tensor is written under each of its names, since `numpy.load` knows no aliases."""
     named = dict(contents.arrays)
     if not contents.is_flat:
@@ -43,7 +43,12 @@ def write_npz(file: IO[bytes], contents: Contents) -> None:
                 member.writelines(piece for _, piece in pieces)
 
 
-def _stored(name: str, opener: Callable[[], IO[bytes]], size: int, checksum: int | None = None) -> Stored:
+def _stored(
+    name: str,
+    opener: Callable[[], contextlib.AbstractContextManager[IO[bytes]]],
+    size: int,
+    checksum: int | None = None,
+) -> Stored:
     with opener() as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise ValueError(f"it is a zip archive, but {brief(name)} in it is not a .npy file")
@@ -56,13 +61,15 @@ def _stored(name: str, opener: Callable[[], IO[bytes]], size: int, checksum: int
         dtypes.as_dtype(dtype)
     except InvalidTypeError as error:
         raise InvalidTypeError(f"{brief(name)}: {error}") from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the header of {brief(name)} is damaged")
     if stored.offset + stored.nbytes > size:
         raise ValueError("the file is truncated")
     return stored
 
 
-def read_npy(path: Path) -> Stored:
-    return _stored(path.name, lambda: open(path, "rb"), path.stat().st_size)
+def read_npy(file: IO[bytes], name: str) -> Archive:
+    return Archive({"": _stored(name, lambda: contextlib.nullcontext(file), size_of(file))}, {}, [], "array")
 
 
 def read_npz(archive: zipfile.ZipFile) -> Archive:
@@ -77,5 +84,6 @@ def read_npz(archive: zipfile.ZipFile) -> Archive:
     }
     if (structure := stored.pop(STRUCTURE, None)) is None:
         return Archive(stored, {}, [])
+    assert structure.open is not None
     with structure.open() as file:
         return Archive(stored, {}, [file.read()[structure.offset :].decode()])

@@ -3,15 +3,15 @@
 It is read and written here, since the library holds each tensor whole in memory.
 """
 
+import contextlib
 import json
 from collections.abc import Container
-from pathlib import Path
 from typing import IO, Any
 
-from tensorwire.files.streams import Archive, Contents, Stored, pieces_of
-from tensorwire.tensor.foreign import FLOAT8
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, brief
+from tensorwire_shared.formats.archive import Archive, Contents, PiecesOf, Stored, size_of
+from tensorwire_shared.host_arrays import FLOAT8
 
 METADATA = "__metadata__"
 _FORMAT = "format"
@@ -36,7 +36,7 @@ def starts(start: bytes) -> bool:
     return start[4:] == b"\0\0\0\0{"
 
 
-def write(file: IO[bytes], contents: Contents) -> None:
+def write(file: IO[bytes], contents: Contents, pieces_of: PiecesOf) -> None:
     """The metadata is as Hugging Face's libraries write it. Their loaders refuse any that lacks a format they know."""
     header: dict[str, Any] = {METADATA: contents.aliases | {_FORMAT: "pt", _STRUCTURE: contents.description}}
     ordered = sorted(contents.distinct.items(), key=lambda pair: -pair[1].dtype.itemsize)  # so that each is aligned
@@ -52,13 +52,12 @@ def write(file: IO[bytes], contents: Contents) -> None:
     file.writelines(piece for _, piece in pieces_of(x for _, x in ordered))
 
 
-def read(path: Path) -> Archive:
-    size = path.stat().st_size
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, _MAX_HEADER_BYTES):
-            raise ValueError("the file is truncated, or is not a safetensors file")
-        header = json.loads(file.read(length))
+def read(file: IO[bytes]) -> Archive:
+    size = size_of(file)
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size - 8, _MAX_HEADER_BYTES):
+        raise ValueError("the file is truncated, or is not a safetensors file")
+    header = json.loads(file.read(length))
     metadata = header.pop(METADATA, None) or {}
     stored = {}
     for name, entry in header.items():
@@ -66,7 +65,7 @@ def read(path: Path) -> Archive:
             raise InvalidTypeError(f"{brief(name)} has the dtype {brief(entry['dtype'])}, which is not supported")
         start, end = entry["data_offsets"]
         stored[name] = Stored(
-            tuple(entry["shape"]), _DTYPES[entry["dtype"]], lambda: path.open("rb"), 8 + length + start
+            tuple(entry["shape"]), _DTYPES[entry["dtype"]], lambda: contextlib.nullcontext(file), 8 + length + start
         )
         if not all(type(n) is int and n >= 0 for n in (start, *entry["shape"])) or end - start != stored[name].nbytes:
             raise ValueError(f"the entry for {brief(name)} is damaged")

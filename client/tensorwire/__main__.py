@@ -1,0 +1,3 @@
+from tensorwire.cli import main
+
+main()
