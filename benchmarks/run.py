@@ -16,6 +16,7 @@ import httpx
 import numpy as np
 
 import cluster
+import laptop_link
 import large_ops
 import neighbours
 import processes
@@ -47,11 +48,12 @@ SERVICE_JOBS = [
 ]
 # These load PyTorch, whose threads would disturb the others, so they come last and their module is imported only then.
 TORCH_JOBS = ["torch_small_ops", "torch_generation", "torch_training", "torch_far_away"]
-JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS}
+JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS + laptop_link.JOBS}
 GROUPS = {
     "kernels": [*CONTESTS, *(job.__name__ for job in KERNEL_JOBS)],
     "service": [*(job.__name__ for job in SERVICE_JOBS), "peers"],
     "pytorch": TORCH_JOBS,
+    "laptop": [job.__name__ for job in laptop_link.JOBS],
 }
 
 
@@ -129,9 +131,10 @@ def main() -> None:
         add_peers(headline, pythons)
     if options.write and chosen["service"] == GROUPS["service"]:
         report.write_service(place.kind, machine(place), rows, headline)
-    rows = rows_of("pytorch")
-    if options.write and chosen["pytorch"] == TORCH_JOBS:
-        report.write_rows(f"{place.kind} pytorch", machine(place, "torch", "transformers"), rows)
+    for group in "pytorch", "laptop":
+        rows = rows_of(group)
+        if options.write and chosen[group] == GROUPS[group] and (place.kind == "cpu" or group == "pytorch"):
+            report.write_rows(f"{place.kind} {group}", machine(place, "torch", "transformers"), rows)
 
 
 if __name__ == "__main__":
