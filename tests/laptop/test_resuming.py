@@ -15,9 +15,9 @@ from tensorwire_shared import wire
 from tensorwire_shared.specs import spec_of
 
 
-@pytest.fixture
-def relay(server, transport):
-    with Relay(server.port, rate=60 * MIB) as opened, tw.connect(opened.url, transport=transport):
+@pytest.fixture(params=[0, 0.002], ids=["near", "far"])
+def relay(request, server, transport):
+    with Relay(server.port, request.param, rate=60 * MIB) as opened, tw.connect(opened.url, transport=transport):
         yield opened
 
 
@@ -27,7 +27,7 @@ def cut_often(relay, direction, nbytes, work):
     relay.cut_after(*[nbytes // 21] * 20, direction=direction)
     result = work()
     tw.synchronize()
-    assert relay.cuts == cuts + 20 and relay.carried[direction] - before < 1.5 * nbytes
+    assert relay.cuts == cuts + 20 and relay.carried[direction] - before < 1.2 * nbytes
     return result
 
 

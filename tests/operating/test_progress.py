@@ -51,16 +51,16 @@ def on_terminal(source):
 def test_a_slow_transfer_has_a_bar_that_moves_and_is_then_erased(server):
     with Relay(server.port, rate=2 << 20) as relay:
         written = on_terminal(script(relay.url, before=""))
-    done = [float(mib) for mib in re.findall(r"download [^\r]*?([\d.]+)/4\.0 MiB", written)]
-    assert done and done == sorted(done) and done[-1] <= 4
-    assert written.endswith("\x1b[2K") and written.count("\x1b[?25l") == written.count("\x1b[?25h")
+    done = [int(percent) for percent in re.findall(r"download: +(\d+)%[^\r]*/4\.00M", written)]
+    assert done and done == sorted(done) and done[0] < done[-1] <= 100
+    assert written.endswith("\r" + " " * 119 + "\r") and "\n" not in written
 
 
 def test_a_file_has_one_bar_with_its_name_as_text(server, tmp_path):
     path = str(tmp_path / "[bold]\x1b]0;a.npz")
     written = on_terminal(script(server.url, after=f"tw.save({path!r}, dict(a=x, b=x + 1))"))
-    assert re.search(r"upload .*/4\.0 MiB", written)
-    assert re.search(r"\[bold\]\?\]0;a\.npz .*/8\.0 MiB", written) and "\x1b]" not in written
+    assert re.search(r"upload: .*/4\.00M", written)
+    assert re.search(r"\[bold\]\?\]0;a\.npz: .*/8\.00M", written) and "\x1b]" not in written
 
 
 def test_a_transfer_that_ends_within_the_delay_has_none(server):
@@ -93,7 +93,7 @@ def test_a_notebook_shows_a_bar_and_then_empties_it(server, tmp_path):
     assert [message for message in messages if message["msg_type"] == "stream"] == []
     bars = {}
     for content in (message["content"] for message in messages if "display_data" in message["msg_type"]):
-        bars.setdefault(content["transient"]["display_id"], []).append(content["data"]["text/html"])
+        bars.setdefault(content["transient"]["display_id"], []).append(content["data"]["text/plain"])
     up, down = bars.values()
-    assert "upload" in up[0] and "download" in down[0] and "/4.0 MiB" in down[0]
+    assert "upload" in up[0] and "download" in down[0] and "/4.00M" in down[0]
     assert up[-1] == down[-1] == ""

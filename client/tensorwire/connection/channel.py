@@ -373,8 +373,9 @@ class Channel:
                 self._drop()
                 if self._server_exited():
                     self.dead = self.dead or SessionLostError(_PRIVATE_GONE)
+                progress = self._answered, sum(batch.skipped for batch in self._batches.values())
                 try:
-                    outage.bear(self._endpoint.explained(error), reached, self._answered, self.patience)
+                    outage.bear(self._endpoint.explained(error), reached, progress, self.patience)
                 except SessionLostError as lost:
                     self.dead = self.dead or lost
             except Exception:

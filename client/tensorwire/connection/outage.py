@@ -68,13 +68,14 @@ class Outage:
     def __init__(self, url: str) -> None:
         self.flapping = False  # links come up, and break before any batch is answered
         self._url, self._noticed = url, False
-        self._since, self._delay, self._answered = 0.0, 0.0, -1
+        self._since = self._delay = 0.0
+        self._progress: tuple[int, ...] = ()
 
-    def bear(self, error: LinkDown, reached: float | None, answered: int, patience: float) -> None:
-        """Pause before the next try. `reached` is when the failed link came up, and `answered` counts batches."""
+    def bear(self, error: LinkDown, reached: float | None, progress: tuple[int, ...], patience: float) -> None:
+        """Pause before the next try. `reached` is when the failed link came up, and `progress` rises with work."""
         now = time.monotonic()
-        if answered > self._answered or (reached is not None and now - reached > _SOUND_SECONDS):
-            self._since, self._delay, self._answered = now, 0.0, answered
+        if progress > self._progress or (reached is not None and now - reached > _SOUND_SECONDS):
+            self._since, self._delay, self._progress = now, 0.0, progress
         elif reached is not None:
             self.flapping, self._delay = True, (now - self._since) / 100
         waited = now - self._since

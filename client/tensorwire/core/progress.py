@@ -1,6 +1,7 @@
 """Progress bars for transfers. One appears only on a terminal or in a notebook, and once a transfer proves slow."""
 
 import contextlib
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,8 +30,9 @@ class Bar:
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, total, 0
         self._watched = _in_notebook() or _on_terminal()
-        self._due = time.monotonic() + DELAY_SECONDS
-        self._display: Any = None
+        self._started = time.monotonic()
+        self._due = self._started + DELAY_SECONDS
+        self._width = 0  # of what it has drawn on a terminal
         self._cell: Any = None  # the bar's output in a notebook
 
     def counting(self, pieces: Callable[[], Iterable[memoryview]]) -> Iterator[memoryview]:
@@ -57,43 +59,27 @@ class Bar:
             self._draw()
 
     def _draw(self) -> None:
-        display = self._display = self._display or self._new_display()
-        display.update(display.task_ids[0], completed=min(self._done, self._total))
-        if not _in_notebook():
-            display.start()
-            display.refresh()
-        elif self._cell is None:  # Rich's own live display would need ipywidgets
-            self._cell = sys.modules["IPython"].display.display(
-                display.make_tasks_table(display.tasks), display_id=True
-            )
-        else:
-            self._cell.update(display.make_tasks_table(display.tasks))
+        from tqdm import tqdm
 
-    def _new_display(self) -> Any:
-        from rich import progress
-        from rich.console import Console
-
-        columns = progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
-        display = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            *columns,
-            progress.TimeRemainingColumn(),
-            console=Console(stderr=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
         label = "".join(c if c.isprintable() else "?" for c in self._label)
-        display.add_task(label, total=self._total, completed=self._done)
-        return display
+        width = 100 if _in_notebook() else shutil.get_terminal_size().columns - 1
+        done, seconds = min(self._done, self._total), time.monotonic() - self._started
+        is_ascii = not _in_notebook() and "utf" not in (sys.stderr.encoding or "").lower()
+        line = tqdm.format_meter(done, self._total, seconds, width, label, is_ascii, "B", True, unit_divisor=1024)
+        if not _in_notebook():
+            self._width = width
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        elif self._cell is None:  # tqdm's own display would need ipywidgets
+            self._cell = sys.modules["IPython"].display.display({"text/plain": line}, raw=True, display_id=True)
+        else:
+            self._cell.update({"text/plain": line}, raw=True)
 
     def close(self) -> None:
         self._watched = False  # an upload that nobody waited for may yet be sent again
         if self._cell is not None:
-            self._cell.update({"text/plain": "", "text/html": ""}, raw=True)
-        elif self._display is not None:
-            self._display.stop()
+            self._cell.update({"text/plain": ""}, raw=True)
+        elif self._width:
+            print(f"\r{' ' * self._width}\r", end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

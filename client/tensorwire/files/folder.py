@@ -136,7 +136,7 @@ class Folder:
                 return patiently(attempt, lambda: _PATIENCE_SECONDS)
             except LinkDown as error:
                 try:
-                    outage.bear(self._endpoint.explained(error), None, done(), _PATIENCE_SECONDS)
+                    outage.bear(self._endpoint.explained(error), None, (done(),), _PATIENCE_SECONDS)
                 except SessionLostError as lost:
                     raise UnavailableError(str(lost)) from None
 

@@ -187,6 +187,9 @@ class Session:
                 raise Disconnected
             arrival.resume(connection, listed, skipped)
             listed, skipped = [], 0
+        if not listed and (kept := self._replies.get(number)) is not None:  # a later batch's upload may be paused
+            self._reply(connection, number, kept, skipped or 0)
+            return
         if not self._lock.acquire(False):
             while (arrival := self._lock_unless_paused(connection)) is not None:
                 arrival.give_up()

@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import platform
+import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
@@ -61,8 +63,8 @@ class Code:
             self.address: int = self._engine.get_function_address("run")
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)  # it releases the interpreter lock
 
-    def __del__(self) -> None:
-        if hasattr(self, "_engine"):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "_engine") and not is_finalizing():
             self._engine.close()  # before its context
 
 
