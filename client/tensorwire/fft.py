@@ -6,7 +6,7 @@
 from typing import Any
 
 from tensorwire.autograd.shaping import conjugate
-from tensorwire.functions.arguments import Integers, Operand, integer, optional_integers, tensor
+from tensorwire.functions.arguments import Integers, Operand, optional_integers, optional_sizes, size, tensor
 from tensorwire.functions.arithmetic import conj
 from tensorwire.functions.creation import arange
 from tensorwire.functions.logic import where
@@ -17,6 +17,7 @@ from tensorwire.tensor.rules import gradient
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
+from tensorwire_shared.formulas import larger
 from tensorwire_shared.ops.fft import Sizes, transform_sizes
 from tensorwire_shared.ops.shapes import normal_axes
 
@@ -32,22 +33,22 @@ def _opposite(norm: str | None) -> str:
 
 def fftn(x: Operand, /, s: Integers | None = None, axes: Integers | None = None, norm: str = "backward") -> Tensor:
     """The transform over `axes`, after cropping or padding them to the sizes `s`."""
-    return apply("fftn", x, s=optional_integers(s), axes=optional_integers(axes), norm=norm)
+    return apply("fftn", x, s=optional_sizes(s), axes=optional_integers(axes), norm=norm)
 
 
 def ifftn(x: Operand, /, s: Integers | None = None, axes: Integers | None = None, norm: str = "backward") -> Tensor:
     """The inverse of `fftn`."""
-    return apply("ifftn", x, s=optional_integers(s), axes=optional_integers(axes), norm=norm)
+    return apply("ifftn", x, s=optional_sizes(s), axes=optional_integers(axes), norm=norm)
 
 
 def rfftn(x: Operand, /, s: Integers | None = None, axes: Integers | None = None, norm: str = "backward") -> Tensor:
     """The transform of real input, without the negative frequencies of the last axis."""
-    return apply("rfftn", x, s=optional_integers(s), axes=optional_integers(axes), norm=norm)
+    return apply("rfftn", x, s=optional_sizes(s), axes=optional_integers(axes), norm=norm)
 
 
 def irfftn(x: Operand, /, s: Integers | None = None, axes: Integers | None = None, norm: str = "backward") -> Tensor:
     """The inverse of `rfftn`. Give `s` if the last size was odd."""
-    return apply("irfftn", x, s=optional_integers(s), axes=optional_integers(axes), norm=norm)
+    return apply("irfftn", x, s=optional_sizes(s), axes=optional_integers(axes), norm=norm)
 
 
 def fft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str = "backward") -> Tensor:
@@ -80,13 +81,10 @@ def ihfft(x: Operand, /, n: int | None = None, axis: int = -1, norm: str = "back
     return conj(rfftn(x, n, axis, _opposite(norm)))
 
 
-def _resized(g: Tensor, axis: int, size: int) -> Tensor:
-    missing = size - g.shape[axis]
-    if missing == 0:
-        return g
-    if missing < 0:
-        return sliced(g, axis, None, size)
-    return pad(g, [(0, missing if n == axis else 0) for n in range(g.ndim)])
+def _resized(g: Tensor, axis: int, length: int) -> Tensor:
+    missing = larger(length - g.shape[axis], 0)
+    g = g if missing == 0 else pad(g, [(0, missing if n == axis else 0) for n in range(g.ndim)])
+    return g if g.shape[axis] == length else sliced(g, axis, None, length)
 
 
 def _register_gradient(name: str, adjoint: str) -> None:
@@ -108,7 +106,7 @@ for _pair in ("fftn", "ifftn"), ("ifftn", "fftn"), ("rfftn", "ifftn"), ("irfftn"
 
 
 def _frequencies(counts: Tensor, n: int, d: float, dtype: Any) -> Tensor:
-    if integer(n) < 1 or d == 0:
+    if size(n) < 1 or d == 0:
         raise InvalidArgumentError(f"frequencies need a positive n and a spacing that is not 0, not {n} and {d}")
     dtype = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
     if dtypes.KIND[dtype] not in "fc":
@@ -128,7 +126,7 @@ def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: object = N
 
 def _shifted(x: Tensor, axes: Integers | None, direction: int) -> Tensor:
     chosen = normal_axes(optional_integers(axes), x.ndim)
-    return roll(x, [direction * (integer(x.shape[axis]) // 2) for axis in chosen], chosen)
+    return roll(x, [direction * (size(x.shape[axis]) // 2) for axis in chosen], chosen)
 
 
 def fftshift(x: Operand, /, axes: Integers | None = None) -> Tensor:

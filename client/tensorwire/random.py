@@ -19,7 +19,6 @@ from tensorwire.tensor.scope import scope
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
 from tensorwire_shared.ops.shapes import check_broadcasts_to
-from tensorwire_shared.scalar import Scalar
 
 __all__ = ["get_state", "integers", "normal", "permutation", "seed", "set_state", "uniform"]
 
@@ -60,7 +59,7 @@ def _stretched(name: str, shape: Integers, first: Any, second: Any, dtype: Any, 
         raise InvalidTypeError(f"{name}: the shape is the first argument, not the last as in NumPy")
     final = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
     near = next((x for x in (first, second) if isinstance(x, Tensor) and not x._value.spec.weak), None)
-    sizes = arguments.integers(shape)
+    sizes = arguments.sizes(shape)
     unit = create(name, device, *next_key(near), near=near, shape=sizes, dtype=dtypes.working(final))
     first, second = (to_tensor(x, near=unit) if isinstance(x, list) else x for x in (first, second))
     for x in first, second:
@@ -107,7 +106,7 @@ def normal(
     """Normally distributed values, float64 by default. `mean` and `std` may be tensors that broadcast to `shape`."""
     if not (isinstance(mean, Real) and isinstance(std, Real)):
         return _stretched("random_normal", shape, mean, std, dtype, device)
-    attrs: dict[str, Any] = {"shape": arguments.integers(shape), "mean": float(mean), "std": float(std)}
+    attrs: dict[str, Any] = {"shape": arguments.sizes(shape), "mean": float(mean), "std": float(std)}
     return create("random_normal", device, *next_key(), **attrs, dtype=optional_dtype(dtype))
 
 
@@ -121,13 +120,13 @@ def uniform(
     """
     if not (isinstance(low, Real) and isinstance(high, Real)):
         return _stretched("random_uniform", shape, low, high, dtype, device)
-    attrs: dict[str, Any] = {"shape": arguments.integers(shape), "low": float(low), "high": float(high)}
+    attrs: dict[str, Any] = {"shape": arguments.sizes(shape), "low": float(low), "high": float(high)}
     return create("random_uniform", device, *next_key(), **attrs, dtype=optional_dtype(dtype))
 
 
 def integers(low: int, high: int, shape: Integers = (), *, dtype: Any = None, device: object = None) -> Tensor:
     """Integers spread evenly from `low` up to but without `high`, int64 by default."""
-    first, stop, sizes = Scalar(arguments.integer(low)), Scalar(arguments.integer(high)), arguments.integers(shape)
+    first, stop, sizes = *(arguments.scalar(arguments.size(n)) for n in (low, high)), arguments.sizes(shape)
     return create(
         "random_integers", device, *next_key(), shape=sizes, low=first, high=stop, dtype=optional_dtype(dtype)
     )
@@ -135,4 +134,4 @@ def integers(low: int, high: int, shape: Integers = (), *, dtype: Any = None, de
 
 def permutation(n: int, *, dtype: Any = None, device: object = None) -> Tensor:
     """The integers from 0 to n - 1 in random order."""
-    return create("random_permutation", device, *next_key(), n=arguments.integer(n), dtype=optional_dtype(dtype))
+    return create("random_permutation", device, *next_key(), n=arguments.size(n), dtype=optional_dtype(dtype))

@@ -89,7 +89,7 @@ def _configure(service: Service, settings: Settings) -> uvicorn.Config:
     if settings.users is not None:
         authenticate = Team(service, settings.users).authenticate
     config = uvicorn.Config(
-        create_app(service, authenticate),
+        create_app(service, authenticate, settings.allow_origin),
         http=UpgradingProtocol,
         ws="none",
         lifespan="off",

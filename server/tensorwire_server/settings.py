@@ -3,16 +3,28 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, AnyHttpUrl, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tensorwire_shared.addresses import DEFAULT_PORT, check_token, is_loopback
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.limits import GIB, KIB, MIB, parse_size
 
 
 def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _origins(urls: list[str]) -> list[str]:
+    """As a browser writes them. It sends no path, so one that was pasted along makes no difference."""
+    origins = []
+    for text in (part for url in urls for part in _split(url)):
+        if "*" in text or not text.lower().startswith(("http://", "https://")):
+            raise ValueError(f"name each web app by its URL, such as https://app.example.com, not {brief(text)}")
+        url = AnyHttpUrl(text)
+        is_default = url.port == {"http": 80, "https": 443}[url.scheme]
+        origins.append(f"{url.scheme}://{url.host}" + f":{url.port}" * (not is_default))
+    return origins
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
@@ -34,6 +46,7 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     program: Names = []
+    allow_origin: Annotated[Names, AfterValidator(_origins)] = []
     data_dir: Path | None = None
     cache_size: Annotated[int, BeforeValidator(parse_size)] = 32 * GIB
     dask: str | None = None

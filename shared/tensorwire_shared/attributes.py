@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tensorwire_shared import dtypes, wire
+from tensorwire_shared import dtypes, formulas, wire
 from tensorwire_shared.errors import InvalidIndexError, InvalidTypeError, OutOfRangeError, ProtocolError, brief
 from tensorwire_shared.places import Place
 from tensorwire_shared.scalar import Scalar
@@ -84,6 +84,23 @@ def _integer(value: Any, dtype: dtypes.DType = dtypes.int64) -> int:
     return number
 
 
+def _size(value: Any) -> Any:
+    value = formulas.from_wire(value)
+    return value if type(value) is formulas.Formula else _integer(value)
+
+
+def _scalar(value: Any) -> Any:
+    return value if isinstance(value, Scalar | formulas.Formula) else Scalar(value)
+
+
+def _scalar_to_wire(value: Any) -> Any:
+    return value.to_wire() if isinstance(value, Scalar) else formulas.to_wire(value)
+
+
+def _scalar_from_wire(value: Any) -> Any:
+    return _size(value) if type(value) is dict and "size" in value else Scalar.from_wire(value)
+
+
 def _real(value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError
@@ -100,9 +117,9 @@ def _index_entry(entry: Any) -> Any:
     if entry is None or (isinstance(entry, str) and entry in (ELLIPSIS, OPERAND)):
         return entry
     if isinstance(entry, tuple | list) and len(entry) == 3:
-        return tuple(None if part is None else _integer(part) for part in entry)
-    if type(entry) is int:
-        return _integer(entry)
+        return tuple(None if part is None else _size(part) for part in entry)
+    if type(entry := formulas.from_wire(entry)) in (int, formulas.Formula):
+        return _size(entry)
     raise InvalidIndexError(
         f'an index entry is an integer, [start, stop, step], null, "..." or "operand", not {brief(entry)}'
     )
@@ -110,12 +127,12 @@ def _index_entry(entry: Any) -> Any:
 
 _COERCE: dict[AttrKind, Callable[[Any], Any]] = {
     AttrKind.INT32: lambda value: _integer(value, dtypes.int32),
-    AttrKind.INT64: _integer,
+    AttrKind.INT64: _size,
     AttrKind.FLOAT32: lambda value: Scalar(_real(value), "float32").item(),
     AttrKind.FLOAT64: _real,
     AttrKind.BOOL: lambda value: bool(_instance(value, bool | np.bool_)),
     AttrKind.STRING: lambda value: str(_instance(value, str)),
-    AttrKind.SCALAR: lambda value: value if isinstance(value, Scalar) else Scalar(value),
+    AttrKind.SCALAR: _scalar,
     AttrKind.VAR: lambda value: value if isinstance(value, Var) else Var(_integer(value)),
     AttrKind.BLOCK: lambda value: _instance(value, BlockBase),
     AttrKind.DTYPE: dtypes.as_dtype,
@@ -123,7 +140,9 @@ _COERCE: dict[AttrKind, Callable[[Any], Any]] = {
     AttrKind.INDEX: lambda value: tuple(map(_index_entry, _instance(value, tuple | list))),
 }
 _ENCODE: dict[AttrKind, Callable[[Any], Any]] = {
-    AttrKind.SCALAR: Scalar.to_wire,
+    AttrKind.INT64: formulas.to_wire,
+    AttrKind.INDEX: formulas.to_wire,
+    AttrKind.SCALAR: _scalar_to_wire,
     AttrKind.VAR: lambda var: var.position,
     AttrKind.BLOCK: lambda block: block.to_wire(),
     AttrKind.DTYPE: dtypes.NAME.__getitem__,
@@ -206,7 +225,7 @@ class Attribute:
         element = ELEMENT_KIND.get(kind, kind)
         decode: Callable[[Any], Any]
         if element is AttrKind.SCALAR:
-            decode = Scalar.from_wire
+            decode = _scalar_from_wire
         elif element is AttrKind.BLOCK:
             decode = functools.partial(BlockBase.real.from_wire, depth=depth + 1)
         else:

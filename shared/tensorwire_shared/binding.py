@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorwire_shared.blocks import Block, Instruction, Operand, prune
+from tensorwire_shared.blocks import Block, Instruction, Operand, prune, sized
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import ProgramError
+from tensorwire_shared.feeds import Fed, sizes_of
 from tensorwire_shared.places import Place
-from tensorwire_shared.specs import WEAK, Spec, from_literal
+from tensorwire_shared.specs import Spec, literal_spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +22,7 @@ class Bound:
     specs: dict[int, Spec]
 
     def spec(self, operand: Operand) -> Spec:
-        return self.specs[operand] if isinstance(operand, int) else WEAK[type(from_literal(operand))]
+        return self.specs[operand] if isinstance(operand, int) else literal_spec(operand)
 
     @property
     def result_specs(self) -> list[Spec]:
@@ -36,8 +37,12 @@ def bind(
     params: Sequence[int] | None = None,
     results: Sequence[int] | None = None,
     result_places: Sequence[Place | None] = (),
+    is_run: bool = False,
 ) -> Bound:
-    """`params` and `results` default to the block's own. A result with a place in `result_places` is moved there."""
+    """`params` and `results` default to the block's own. A result with a place in `result_places` is moved there.
+
+    For a run, the inputs' shapes give each named size its number.
+    """
     params = tuple(block.params if params is None else params)
     results = block.results if results is None else results
     if len(params) != len(specs) or len(set(params)) != len(params):
@@ -51,6 +56,12 @@ def bind(
     needed_ops, needed = prune(block.ops, results)
     if missing := needed.difference(params):
         raise ProgramError(f"the results need %{min(missing)}, which was not given")
+    if is_run and block.names:
+        values = sizes_of(Fed(f"%{var}", block.params[var].shape, spec.shape) for var, spec in zip(params, specs))
+        try:
+            needed_ops = sized(needed_ops, values)
+        except KeyError as error:
+            raise ProgramError(f"the results need the size {error}; give a feed that has it") from None
 
     bound = Bound(params, [], (), dict(zip(params, specs)))
     fresh = itertools.count(-1, -1)
@@ -97,7 +108,15 @@ def bind_run(block: Block, call: Call, specs: Sequence[Spec]) -> Bound:
     if len(writes) > len(outputs) or not all(0 <= position < len(specs) for position in writes):
         raise ProgramError("writes must name operands, one for each of the last outputs")
     places = [None] * (len(outputs) - len(writes)) + [specs[position].place for position in writes]
-    bound = bind(block, specs, call.attrs["place"], params=call.attrs["inputs"], results=outputs, result_places=places)
+    bound = bind(
+        block,
+        specs,
+        call.attrs["place"],
+        params=call.attrs["inputs"],
+        results=outputs,
+        result_places=places,
+        is_run=True,
+    )
     if any(spec.weak for spec in bound.result_specs):
         raise ProgramError("a program's results must be tensors, not bare numbers")
     return bound

@@ -4,18 +4,18 @@ A block is closed. Whatever it takes from outside is a parameter, and a variable
 `Instruction.uses` is the whole of what an instruction reads.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from tensorwire_shared import wire
+from tensorwire_shared import formulas, wire
 from tensorwire_shared.attributes import Attribute, BlockBase
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import LimitError, ProgramError, brief
 from tensorwire_shared.limits import MAX_BLOCK_DEPTH
 from tensorwire_shared.places import Place
-from tensorwire_shared.specs import Literal, Spec, from_literal, spec_from_wire
+from tensorwire_shared.specs import Literal, Spec, literal_spec, spec_from_wire
 
 Operand: TypeAlias = int | Literal  # a variable's id, or a number
 
@@ -61,6 +61,46 @@ def prune(ops: Sequence[_N], wanted: Iterable[int]) -> tuple[list[_N], set[int]]
     return kept[::-1], needed
 
 
+def _literal(fields: tuple[Any, ...]) -> Literal:
+    literal = (formulas.from_wire(fields[0]),) if len(fields) == 1 else fields
+    literal_spec(literal)
+    return literal
+
+
+def _names_of(call: Call) -> frozenset[str]:
+    return frozenset().union(*(block.names for block in _blocks_of(call)), formulas.names_in(list(call.attrs.values())))
+
+
+def _blocks_of(call: Call) -> list["Block"]:
+    values = [value if type(value) is tuple else (value,) for value in call.attrs.values()]
+    return [item for items in values for item in items if isinstance(item, Block)]
+
+
+def is_sized(call: Call) -> bool:
+    """Whether it has no named size, and so can run."""
+    return not _names_of(call)
+
+
+def sized(ops: Iterable[Instruction], values: Mapping[str, int]) -> list[Instruction]:
+    """With a number for each named size. Raises KeyError for a name that has none."""
+    calls: dict[bytes, Call] = {}
+
+    def attribute(value: Any) -> Any:
+        if isinstance(value, Block):
+            return value.sized(values)
+        return tuple(map(attribute, value)) if type(value) is tuple else formulas.at(value, values)
+
+    def instruction(op: Instruction) -> Instruction:
+        call = calls.get(op.call.packed)
+        if call is None:
+            attrs = {key: attribute(op.call.attrs[key]) for key in op.attrs.keys() - op.call.variables}
+            call = calls[op.call.packed] = op.call if is_sized(op.call) else Call(op.name, op.attrs | attrs)
+        inputs = formulas.at(op.inputs, values) if tuple in map(type, op.inputs) else op.inputs
+        return op if call is op.call and inputs is op.inputs else Instruction(call, inputs, op.outputs, op.place)
+
+    return list(map(instruction, ops))
+
+
 class Block(BlockBase):
     """Immutable. Two blocks are equal when they encode alike."""
 
@@ -73,9 +113,28 @@ class Block(BlockBase):
         return (
             [(var, spec.wire) for var, spec in self.params.items()],
             [call.to_wire() for call in calls.values()],
-            [(number[op.call.packed], op.inputs, op.outputs, op.place and str(op.place)) for op in self.ops],
+            [
+                (number[op.call.packed], formulas.to_wire(op.inputs), op.outputs, op.place and str(op.place))
+                for op in self.ops
+            ],
             self.results,
         )
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Of the sizes in it."""
+        calls = {op.call.packed: op.call for op in self.ops}.values()
+        plain = [spec.shape for spec in self.params.values()], [op.inputs for op in self.ops]
+        return formulas.names_in(plain).union(*map(_names_of, calls))
+
+    def sized(self, values: Mapping[str, int]) -> "Block":
+        if not self.names:
+            return self
+        params = {
+            var: spec if spec.known else spec.shaped(formulas.at(spec.shape, values))
+            for var, spec in self.params.items()
+        }
+        return Block(params, sized(self.ops, values), self.results)
 
     @cached_property
     def packed(self) -> bytes:
@@ -109,9 +168,7 @@ class Block(BlockBase):
         for op in fields[2]:
             match op:
                 case [int(number), tuple(inputs), tuple(outputs), place] if 0 <= number < len(calls):
-                    for operand in inputs:
-                        check = from_literal if isinstance(operand, tuple) else use
-                        check(operand)
+                    inputs = tuple([_literal(x) if isinstance(x, tuple) else use(x) for x in inputs])
                     place = None if place is None else Place(place)
                     ops.append(Instruction(calls[number], inputs, tuple(map(define, outputs)), place))
                 case _:

@@ -105,6 +105,10 @@ class UnavailableError(TensorwireError, ConnectionError, code="unavailable", sta
     """The server cannot be reached, or is shutting down."""
 
 
+class BusyError(UnavailableError, code="busy", status=503):
+    """Too many requests are waiting already. Try again shortly."""
+
+
 def from_code(code: str, message: str) -> TensorwireError:
     return _BY_CODE.get(code, TensorwireError)(message)
 

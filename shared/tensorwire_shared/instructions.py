@@ -109,6 +109,15 @@ class Save(NamedTuple):
     is_flat: bool
 
 
+class Serve(NamedTuple):
+    ticket: int
+    name: str
+    head: bytes  # a saved program's fields, without the weights
+    weights: tuple[tuple[int, int], ...]  # each one's variable, and its id
+    shared: bool
+    batch: str | None
+
+
 class Cached(NamedTuple):
     ticket: int
 
@@ -134,7 +143,7 @@ class Reply(NamedTuple):
 
 
 _AboutTheSession: TypeAlias = Get | Describe | Sync | Stats | Usage | Profile | Ping
-Query: TypeAlias = _AboutTheSession | Publish | Lookup | Unpack | Unpublish | Published | Open | Save | Cached
+Query: TypeAlias = _AboutTheSession | Publish | Lookup | Unpack | Unpublish | Published | Open | Save | Cached | Serve
 Control: TypeAlias = Put | Define | Load | Query
 
 _NAMES: dict[type[Control], str] = {
@@ -154,6 +163,7 @@ _NAMES: dict[type[Control], str] = {
     Load: "load",
     Open: "open",
     Save: "save",
+    Serve: "serve",
     Cached: "cached",
     Ping: "ping",
 }

@@ -13,16 +13,19 @@ MAX_PROGRAM_BYTES = 12 * MIB  # a program's instructions, without its weights
 MAX_CONTAINERS = 2_000_000  # lists and maps in one message
 MAX_BLOCK_DEPTH = 32  # branches and loops inside each other
 MAX_TREE_DEPTH = 32  # containers inside each other
+MAX_FORMULA_PARTS = 500  # names and operations in one size
 MAX_NAME_LENGTH = 256
 MAX_PATH_BYTES, MAX_PATH_DEPTH = 1024, 32  # of a file on the server
 MAX_CACHE_ENTRIES = 8192  # uploads that the server keeps for one user
 MAX_TENSORS = 1_000_000  # per session
 MAX_SESSIONS = 256  # per user
 MAX_NAMES = 10_000  # published names, and stored programs, per user
+MAX_WAITING = 128  # one user's requests for programs that batch them
+MAX_BATCH_ROWS = 64  # of requests that run as one
 MAX_UNACKNOWLEDGED = 64  # batches in flight; their replies must fit a socket's buffer
 MAX_JSON_BYTES = 32 * MIB
 MAX_JSON_ELEMENTS = 4_000_000  # in a reply
-MAX_BODY_BYTES = GIB  # a REST body in msgpack, .npy or the program format
+MAX_BODY_BYTES = GIB  # a REST body in msgpack or .npy
 MAX_PROFILE_EVENTS = 100_000  # timed ops; more would not fit one reply
 MAX_CONNECTIONS = 2048
 IDLE_CONNECTION_SECONDS = 75
@@ -45,6 +48,13 @@ def format_size(nbytes: float) -> str:
             break
         nbytes /= 1024
     return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+
+
+def check_program_name(name: object) -> str:
+    """It is one segment of a URL's path."""
+    if "/" in (checked := check_name(name, "a program's name")) or checked in (".", ".."):
+        raise InvalidArgumentError(f"a program's name cannot be . or .., or have a / in it: {brief(name)}")
+    return checked
 
 
 def check_name(name: object, what: str) -> str:

@@ -1,7 +1,7 @@
 """Everything about a tensor but its data.
 
 Specs are interned, so two are equal exactly when they are the same object and hashing one costs nothing.
-In a program a size may be None and the place unbound. A weak spec describes a Python number, which has no
+In a program a size may be None or a formula, and the place unbound. A weak spec describes a Python number, which has no
 place and takes the dtype of the tensor that it meets.
 """
 
@@ -12,16 +12,16 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from tensorwire_shared import dtypes
+from tensorwire_shared import dtypes, formulas
 from tensorwire_shared.dtypes import DType, Number
 from tensorwire_shared.errors import InvalidArgumentError, LimitError, ProtocolError, brief
 from tensorwire_shared.limits import MAX_RANK
 from tensorwire_shared.places import Layout, Place
 
-# None is a size that a program learns when it runs. As in typeshed, `Any` stands for it, since no kernel ever sees one.
+# A program learns some sizes when it runs. As in typeshed, `Any` stands for those, since no kernel ever sees one.
 Size: TypeAlias = int | Any
 Shape: TypeAlias = tuple[Size, ...]
-Literal: TypeAlias = tuple[Number, ...]  # a Python number as an operand: (value,) or (real, imag)
+Literal: TypeAlias = tuple[Any, ...]  # a Python number as an operand: (value,) or (real, imag); in a block, (formula,)
 WireSpec: TypeAlias = tuple[str, Shape, str | None, str | None]  # the dtype, shape, place and layout
 
 
@@ -46,15 +46,17 @@ class Spec:
             raise LimitError(f"a tensor may have at most {MAX_RANK} axes, not {len(shape)}")
         if any(n is not None and n < 0 for n in shape):
             raise InvalidArgumentError(f"sizes cannot be negative: {shape}")
-        if math.prod(n for n in shape if n) * dtype.itemsize >= 1 << 63:
+        numbers = [n for n in shape if n is not None and type(n) is not formulas.Formula]
+        if math.prod(filter(None, numbers)) * dtype.itemsize >= 1 << 63:
             raise LimitError(f"a tensor of shape {shape} is too big to address")
         self.shape, self.dtype, self.place, self.layout, self.weak = shape, dtype, place, layout, weak
         self.ndim = len(shape)
         self.kind = dtypes.KIND[dtype]
-        self.known = None not in shape
+        self.known = len(numbers) == len(shape)
         self.size: int = math.prod(shape) if self.known else 0
         self.nbytes = self.size * dtype.itemsize
-        self.wire: WireSpec = (dtypes.NAME[dtype], shape, place and str(place), None if weak else layout.value)
+        sizes = shape if self.known else formulas.to_wire(shape)
+        self.wire: WireSpec = (dtypes.NAME[dtype], sizes, place and str(place), None if weak else layout.value)
 
     def at(self, place: Place | None) -> "Spec":
         return self if self.weak or place == self.place else spec_of(self.shape, self.dtype, place, self.layout)
@@ -63,7 +65,10 @@ class Spec:
         return spec_of(tuple(shape), self.dtype, self.place, self.layout)
 
     def admits(self, shape: Shape) -> bool:
-        return len(shape) == self.ndim and all(want in (None, got) for want, got in zip(self.shape, shape))
+        return len(shape) == self.ndim and all(
+            type(want) is not int or want == got or type(got) is formulas.Formula
+            for want, got in zip(self.shape, shape)
+        )
 
     @property
     def promotes_as(self) -> DType | Number:
@@ -118,7 +123,8 @@ def spec_from_wire(wire: Any, symbolic: bool = False) -> Spec:
         raise ProtocolError(f"a spec is [dtype, shape, place, layout], not {brief(wire)}")
     name, shape, place, layout = wire
     dtype = dtypes.as_dtype(name if isinstance(name, str) else None)
-    if not all(type(n) is int or (symbolic and n is None) for n in shape):
+    shape = list(map(formulas.from_wire, shape)) if symbolic else shape
+    if not all(type(n) is int or (symbolic and isinstance(n, formulas.Formula | None)) for n in shape):
         raise InvalidArgumentError(f"a shape is a list of integers, not {brief(shape)}")
     if symbolic and layout is None and dtypes.KIND[dtype] in WEAK_BY_KIND:
         return WEAK_BY_KIND[dtypes.KIND[dtype]]
@@ -138,3 +144,7 @@ def from_literal(literal: Any) -> Number:
         if len(literal) == 2 and all(type(part) in (float, int) for part in literal):
             return complex(*literal)
     raise ProtocolError(f"an operand is an id, [number] or [real, imag], not {brief(literal)}")
+
+
+def literal_spec(literal: Literal) -> Spec:
+    return WEAK[int] if literal and type(literal[0]) is formulas.Formula else WEAK[type(from_literal(literal))]

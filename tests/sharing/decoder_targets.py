@@ -65,7 +65,7 @@ def block(data):
 
 
 def program(data):
-    saved = program_file.decode(data, "the input")
+    saved = program_file.read(io.BytesIO(data), "the input")
     wanted = [var for slot in saved.outputs.values() for var in slot.variables]
     bind(saved.block, list(saved.block.params.values()), None, results=wanted)
 
@@ -79,7 +79,7 @@ def saved_program(width=2):
     params = {0: spec_of((None, width), dtypes.float64), 1: spec_of((width, width), dtypes.float64)}
     body = Block(params, [step("matmul", (0, 1), 2), step("add", (2, (1.0,)), 3)])
     feeds, outputs = {"x": Slot(DENSE, (0,))}, {"y": Slot(DENSE, (3,))}
-    return wire.pack(SavedProgram(body, feeds, outputs, {1: 2 * np.eye(width)}, {}, (), 0).fields())
+    return b"".join(SavedProgram(body, feeds, outputs, {1: 2 * np.eye(width)}, {}, (), 0).pieces())
 
 
 def nested_branches(depth):

@@ -1,6 +1,7 @@
 """Properties of the frame and program decoders. tests/fuzz runs the same targets under a coverage-guided fuzzer."""
 
 import contextlib
+import io
 import itertools
 import random
 
@@ -78,10 +79,10 @@ def test_damaged_input_decodes_or_raises_one_of_our_errors(target):
 
 def test_a_program_cut_anywhere_is_refused():
     whole = saved_program()
-    assert wire.pack(program_file.decode(whole, "it").fields()) == whole
+    assert b"".join(program_file.read(io.BytesIO(whole), "it").pieces()) == whole
     for length in range(len(whole)):
         with pytest.raises(tw.ProgramError, match="truncated"):
-            program_file.decode(whole[:length], "it")
+            program_file.read(io.BytesIO(whole[:length]), "it")
 
 
 def test_a_server_outlives_damaged_programs_and_instructions(team):

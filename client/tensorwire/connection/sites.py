@@ -33,6 +33,11 @@ def site_of(id: int, skip: int = 1) -> Site:
     return id, frame.f_code, frame.f_lasti
 
 
+def is_called_from_inside() -> bool:
+    """Whether the function that asks was called by Tensorwire's own code."""
+    return sys._getframe(2).f_code.co_filename.startswith(_PACKAGE)
+
+
 def describe_line(code: CodeType, offset: int) -> str:
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{line or code.co_firstlineno}"

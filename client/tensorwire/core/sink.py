@@ -15,7 +15,7 @@ from tensorwire_shared.dtypes import Number
 from tensorwire_shared.errors import OutOfRangeError
 from tensorwire_shared.places import Place
 from tensorwire_shared.registry import find
-from tensorwire_shared.specs import WEAK, Literal, Spec, to_literal
+from tensorwire_shared.specs import WEAK, Literal, Shape, Spec, to_literal
 
 WIRE_INTEGERS = range(-(1 << 63), 1 << 64)
 _MAX_INFERENCES = 8192
@@ -107,6 +107,10 @@ class Sink:  # not an ABC, whose isinstance is slow
             return Draft(self, found.call, ids, [self.new_value(found.simple)], reads)
         self._observe(found.call, specs, found.specs)
         return Draft(self, found.call, ids, list(map(self.new_value, found.specs)), reads, place)
+
+    def shown(self, shape: Shape) -> Shape:
+        """A shape with open sizes, as the user's code gets it."""
+        return shape
 
     @abc.abstractmethod
     def refuse(self, value: Value) -> NoReturn:

@@ -7,11 +7,12 @@ import numpy as np
 from tensorwire.functions.arguments import (
     Integers,
     Operand,
+    formula,
     integer,
-    integers,
     offset,
     optional_dtype,
-    optional_integer,
+    size,
+    sizes,
     tensor,
 )
 from tensorwire.tensor import dlpack
@@ -77,12 +78,12 @@ def from_dlpack(x: Any, /, *, device: object = None, copy: bool | None = None) -
 
 def zeros(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
-    return create("zeros", device, shape=integers(shape), dtype=optional_dtype(dtype))
+    return create("zeros", device, shape=sizes(shape), dtype=optional_dtype(dtype))
 
 
 def ones(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:
     """A tensor of ones, float64 by default."""
-    return create("ones", device, shape=integers(shape), dtype=optional_dtype(dtype))
+    return create("ones", device, shape=sizes(shape), dtype=optional_dtype(dtype))
 
 
 def empty(shape: Integers, dtype: Any = None, *, device: object = None) -> Tensor:
@@ -92,7 +93,7 @@ def empty(shape: Integers, dtype: Any = None, *, device: object = None) -> Tenso
 
 def full(shape: Integers, fill_value: Any, dtype: Any = None, *, device: object = None) -> Tensor:
     """A tensor filled with a number, a Scalar, or data that broadcasts to the shape, whose dtype is the default."""
-    return _full(integers(shape), fill_value, optional_dtype(dtype), device, None)
+    return _full(sizes(shape), fill_value, optional_dtype(dtype), device, None)
 
 
 def _full(
@@ -120,7 +121,7 @@ def full_like(
     x = strong(local(tensor(x)))
     dtype = x.dtype if dtype is None else dtypes.as_dtype(dtype)
     if shape is not None:
-        return _full(integers(shape), fill_value, dtype, device, x)
+        return _full(sizes(shape), fill_value, dtype, device, x)
     if x.size is None:
         part = np.shape(fill_value)
         return moved(apply("broadcast_like", _full(part, fill_value, dtype, None, x), x), destination(device, x)[1])
@@ -142,7 +143,9 @@ def empty_like(x: Operand, /, dtype: Any = None, *, device: object = None, shape
     return full_like(x, 0, dtype, device=device, shape=shape)
 
 
-def _number(value: Any) -> Scalar:
+def _number(value: Any) -> Any:
+    if (found := formula(value)) is not None:
+        return found
     if value is None:
         integer(value)
     if isinstance(value, Tensor) and not value.stop_gradient and grad_enabled.get():
@@ -166,7 +169,7 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`."""
     ends = {"start": _number(start), "stop": _number(stop)}
     return create(
-        "linspace", device, near=None, **ends, num=integer(num), endpoint=bool(endpoint), dtype=optional_dtype(dtype)
+        "linspace", device, near=None, **ends, num=size(num), endpoint=bool(endpoint), dtype=optional_dtype(dtype)
     )
 
 
@@ -175,8 +178,8 @@ def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, *, dtype: Any = N
     return create(
         "eye",
         device,
-        n_rows=integer(n_rows),
-        n_cols=optional_integer(n_cols),
+        n_rows=size(n_rows),
+        n_cols=None if n_cols is None else size(n_cols),
         k=offset(k),
         dtype=optional_dtype(dtype),
     )

@@ -1,5 +1,6 @@
 """Indexing, item assignment, and functions that take and scatter by position."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire.autograd.shaping import filled
-from tensorwire.functions.arguments import Operand, along, integer, offset, tensor
+from tensorwire.functions.arguments import Operand, along, formula, integer, offset, tensor
 from tensorwire.functions.creation import arange, asarray, zeros_like
 from tensorwire.functions.logic import where
 from tensorwire.structured import SelectedRows
@@ -23,7 +24,7 @@ from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError, brief
 from tensorwire_shared.ops.indexing import Index, out_of_range
-from tensorwire_shared.ops.shapes import agree, check_broadcasts_to, known, normal_axis
+from tensorwire_shared.ops.shapes import agree, check_broadcasts_to, is_fixed, normal_axis, stated
 from tensorwire_shared.specs import WEAK
 
 WHOLE = (None, None, None)
@@ -50,7 +51,9 @@ def _is_mask(entry: Any) -> bool:
     return hasattr(entry, "dtype") and entry.dtype == dtypes.bool_
 
 
-def _bound(part: Any) -> int | None:
+def _bound(part: Any) -> Any:
+    if type(part) is not int and part is not None and (found := formula(part)) is not None:
+        return found
     try:
         return None if part is None else offset(operator.index(part))
     except TypeError:
@@ -101,7 +104,7 @@ def _parse(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
             operands += entry.nonzero()
         else:
             size = x.shape[axis]
-            if size is not None and not isinstance(entry, Tensor):
+            if is_fixed(size) and not isinstance(entry, Tensor):
                 _check_positions(entry, axis, size)
             index.append(OPERAND)
             operands.append(entry)
@@ -161,8 +164,8 @@ def _value_gradient(g: Tensor, keys: Sequence[Any], index: Index, view: Block | 
     if not any(isinstance(key, Tensor) and key.ndim for key in keys):
         return picked
     # Of the values written to one position only one stays, so number them and see which.
-    shape = known(picked.shape, "the gradient of an assignment by index")
-    numbers = apply("reshape", arange(picked.size, device=g.place), shape=shape)
+    shape = stated(picked.shape, "the gradient of an assignment by index")
+    numbers = apply("reshape", arange(math.prod(shape), device=g.place), shape=shape)
     stayed = apply("setitem", zeros_like(target, dtypes.int64), numbers, *keys, index=index)
     return where(apply("getitem", stayed, *keys, index=index) == numbers, picked, 0)
 

@@ -15,7 +15,7 @@ from tensorwire.tensor.rules import gradient
 from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import take_view
 from tensorwire_shared.errors import InvalidArgumentError, brief
-from tensorwire_shared.ops.shapes import agree, check_rank, known, normal_axes, normal_axis, shapes_agree
+from tensorwire_shared.ops.shapes import agree, check_rank, is_fixed, normal_axes, normal_axis, shapes_agree, stated
 
 
 def pair(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
@@ -52,7 +52,8 @@ def left_gradient(g: Tensor, y: Tensor, x_like: Like) -> Tensor:
 
 def right_gradient(g: Tensor, x: Tensor, y_like: Like) -> Tensor:
     g, x = _as_matrices(g, x, y_like), x[None] if x.ndim == 1 else x
-    if y_like.ndim <= 2 < x.ndim and x.shape[-1] and g.shape[-1]:  # one product, rather than a stack to sum
+    widths = x.shape[-1], g.shape[-1]
+    if y_like.ndim <= 2 < x.ndim and all(is_fixed(n) and n for n in widths):  # one product, rather than a stack to sum
         x, g = reshape(x, (-1, x.shape[-1])), reshape(g, (-1, g.shape[-1]))
     product = adjoint(x) @ g
     return product[..., 0] if y_like.ndim == 1 else product
@@ -77,9 +78,9 @@ def tensordot(x1: Operand, x2: Operand, /, axes: Any = 2) -> Tensor:
         raise InvalidArgumentError(f"tensordot: the axes {summed1} of {x1.shape} do not match {summed2} of {x2.shape}")
     kept1 = [n for n in range(x1.ndim) if n not in summed1]
     kept2 = [n for n in range(x2.ndim) if n not in summed2]
-    outer1 = known(tuple(x1.shape[n] for n in kept1), "tensordot")
-    outer2 = known(tuple(x2.shape[n] for n in kept2), "tensordot")
-    inner = math.prod(known(sizes, "tensordot"))
+    outer1 = stated(tuple(x1.shape[n] for n in kept1), "tensordot")
+    outer2 = stated(tuple(x2.shape[n] for n in kept2), "tensordot")
+    inner = math.prod(stated(sizes, "tensordot"))
     left = reshape(permute_dims(x1, [*kept1, *summed1]), (math.prod(outer1), inner))
     right = reshape(permute_dims(x2, [*summed2, *kept2]), (inner, math.prod(outer2)))
     return apply("reshape", left @ right, shape=outer1 + outer2)

@@ -10,10 +10,13 @@ from tensorwire.functions.arguments import (
     Integers,
     Operand,
     along,
+    formula,
     integer,
     integers,
     optional_integers,
     scalar,
+    size,
+    sizes,
     tensor,
 )
 from tensorwire.functions.creation import arange, zeros_like
@@ -23,11 +26,12 @@ from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.reshapes import reshapes_as_view
 from tensorwire.tensor.rules import gradient, no_gradient
+from tensorwire.tensor.scope import scope
 from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import take_view
 from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops import shapes
-from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis
+from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis, stated
 from tensorwire_shared.specs import Shape
 
 
@@ -38,14 +42,14 @@ def sliced(x: Tensor, axis: int, start: int | None, stop: int | None = None, ste
 
 def reshape(x: Operand, /, shape: Integers, *, copy: bool | None = None) -> Tensor:
     """The same elements, in C order, in another shape. One size may be -1."""
-    x, sizes = tensor(x), integers(shape)
+    x, wanted = tensor(x), sizes(shape)
     if copy:
-        return apply("assign", apply("reshape", x, shape=sizes))
-    if reshapes_as_view(x, sizes):
-        return take_view("reshape", x, shape=sizes)
-    out = apply("reshape", x, shape=sizes)
+        return apply("assign", apply("reshape", x, shape=wanted))
+    if reshapes_as_view(x, wanted):
+        return take_view("reshape", x, shape=wanted)
+    out = apply("reshape", x, shape=wanted)
     if copy is False:
-        raise InvalidArgumentError(f"reshape: this view cannot become {sizes} without a copy")
+        raise InvalidArgumentError(f"reshape: this view cannot become {wanted} without a copy")
     return out
 
 
@@ -97,7 +101,7 @@ def squeeze(x: Operand, /, axis: Integers | None = None) -> Tensor:
     """A view without the given axes, which must have size 1. By default, without all such axes."""
     x = tensor(x)
     if axis is None:
-        axis = [n for n, size in enumerate(known(x.shape, "squeeze without an axis")) if size == 1]
+        axis = [n for n, length in enumerate(known(x.shape, "squeeze without an axis")) if length == 1]
     axes = normal_axes(integers(axis), x.ndim)
     if any(x.shape[n] != 1 for n in axes):
         raise InvalidArgumentError(f"squeeze: the axes {axes} of the shape {x.shape} do not all have size 1")
@@ -118,12 +122,15 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 def broadcast_shapes(*shapes_: Sequence[int | None]) -> Shape:
     """The shape that the given shapes broadcast to."""
-    return shapes.broadcast(*(tuple(shape) if isinstance(shape, Iterable) else (shape,) for shape in shapes_))
+    listed = [[shape] if formula(shape) is not None or not isinstance(shape, Iterable) else shape for shape in shapes_]
+    found = shapes.broadcast(*(tuple(n if formula(n) is None else size(n) for n in shape) for shape in listed))
+    region = scope.get().region
+    return found if region is None else region.shown(found)
 
 
 def broadcast_to(x: Operand, /, shape: Integers) -> Tensor:
     """A read-only view of `x`, repeated along new and size-1 axes."""
-    return take_view("broadcast_to", x, shape=integers(shape))
+    return take_view("broadcast_to", x, shape=sizes(shape))
 
 
 gradient("broadcast_to", lambda g: g)
@@ -134,7 +141,7 @@ gradient("sum_like", lambda g, x_like: expand(g, x_like))
 def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     """Views of the tensors in their common shape."""
     tensors = list(map(tensor, arrays))
-    shape = broadcast_shapes(*(x.shape for x in tensors))
+    shape = shapes.broadcast(*(x.shape for x in tensors))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
 
 
@@ -145,7 +152,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
     count = len(arrays)
     axes = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else range(count)
     lines = [reshape(x, [-1 if n == axis else 1 for n in range(count)]) for x, axis in zip(arrays, axes)]
-    shape = known(broadcast_shapes(*(line.shape for line in lines)), "meshgrid")
+    shape = stated(shapes.broadcast(*(line.shape for line in lines)), "meshgrid")
     return tuple(broadcast_to(line, shape).copy() for line in lines)
 
 
@@ -157,8 +164,8 @@ def concat(arrays: Iterable[Operand], /, axis: int | None = 0) -> Tensor:
 
 
 def _concat_gradient(g: Tensor, likes: Sequence[Like], i: int, axis: int) -> Tensor:
-    start = sum(known(tuple(like.shape[axis] for like in likes[:i]), "the gradient of concat"))
-    return sliced(g, axis, start, None if i == len(likes) - 1 else start + integer(likes[i].shape[axis]))
+    start = sum(stated(tuple(like.shape[axis] for like in likes[:i]), "the gradient of concat"))
+    return sliced(g, axis, start, None if i == len(likes) - 1 else start + size(likes[i].shape[axis]))
 
 
 gradient("concat", _concat_gradient, each=True)
@@ -174,7 +181,7 @@ gradient("stack", lambda g, i, axis: apply("getitem", g, i, index=(WHOLE,) * (ax
 
 def roll(x: Operand, /, shift: Integers, axis: Integers | None = None) -> Tensor:
     """Shift elements along axes, wrapping around. With no axis, along the flattened tensor."""
-    return apply("roll", x, shift=integers(shift), axis=optional_integers(axis))
+    return apply("roll", x, shift=sizes(shift), axis=optional_integers(axis))
 
 
 gradient("roll", lambda g, shift, axis: roll(g, [-n for n in shift], axis))
@@ -182,12 +189,12 @@ gradient("roll", lambda g, shift, axis: roll(g, [-n for n in shift], axis))
 
 def tile(x: Operand, repetitions: Integers, /) -> Tensor:
     """The whole tensor, repeated along each axis."""
-    return apply("tile", x, repetitions=integers(repetitions))
+    return apply("tile", x, repetitions=sizes(repetitions))
 
 
 def _tile_gradient(g: Tensor, x_like: Like, repetitions: tuple[int, ...]) -> Tensor:
-    counts, sizes = ((1,) * (g.ndim - len(given)) + given for given in (repetitions, x_like.shape))
-    split = reshape(g, [n for pair in zip(counts, sizes) for n in pair])
+    counts, lengths = ((1,) * (g.ndim - len(given)) + given for given in (repetitions, x_like.shape))
+    split = reshape(g, [n for pair in zip(counts, lengths) for n in pair])
     return reshape_as(apply("sum", split, axis=tuple(range(0, 2 * g.ndim, 2))), x_like)
 
 
@@ -197,10 +204,10 @@ gradient("tile", _tile_gradient)
 def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
     """Each element along an axis, repeated. Counts in a tensor make it wait, to learn the result's size."""
     x, axis = along(tensor(x), axis)
-    if not isinstance(repeats, Tensor) and np.ndim(repeats) == 0:
-        return apply("repeat", x, repeats=integer(repeats), axis=axis)
-    size = known((x.shape[normal_axis(axis, x.ndim)],), "repeat with several counts")
-    counts = broadcast_to(repeats, size) if isinstance(repeats, Tensor) else np.broadcast_to(repeats, size)
+    if formula(repeats) is not None or (not isinstance(repeats, Tensor) and np.ndim(repeats) == 0):
+        return apply("repeat", x, repeats=size(repeats), axis=axis)
+    shape = known((x.shape[normal_axis(axis, x.ndim)],), "repeat with several counts")
+    counts = broadcast_to(repeats, shape) if isinstance(repeats, Tensor) else np.broadcast_to(repeats, shape)
     total = max(0, int(counts.sum()))
     return apply("take", x, apply("repeat_positions", to_tensor(counts, near=x), total=total), axis=axis)
 
@@ -214,6 +221,13 @@ gradient("repeat", _repeat_gradient)
 no_gradient("repeat_positions")
 
 
+def _with_formulas(given: Any) -> Any:
+    """NumPy would try to read a named size, and takes a formula for an object."""
+    if isinstance(given, list | tuple):
+        return list(map(_with_formulas, given))
+    return given if formula(given) is None else size(given)
+
+
 def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """Add elements around `x`. `pad_width` is one width, one (before, after), or one such pair for each axis.
 
@@ -221,8 +235,9 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     forms as `pad_width`.
     """
     x = tensor(x)
+    pad_width, constant_values = _with_formulas(pad_width), _with_formulas(constant_values)
     shapes.check_broadcasts_to(np.shape(pad_width), (x.ndim, 2))
-    before, after = map(integers, np.broadcast_to(pad_width, (x.ndim, 2)).T)
+    before, after = map(sizes, np.broadcast_to(pad_width, (x.ndim, 2)).T.tolist())
     if mode != "constant" or not np.ndim(constant_values):
         value = scalar(constant_values if mode == "constant" else 0, x.dtype)
         return apply("pad", x, before=before, after=after, mode=mode, value=value)
@@ -235,11 +250,12 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
 
 def _pad_gradient(g: Tensor, x_like: Like, before: tuple[int, ...], after: tuple[int, ...], mode: str) -> Tensor:
     for axis, (first, last) in enumerate(zip(before, after)):
+        stop = g.shape[axis] - last if not shapes.is_fixed(last) and g.shape[axis] is not None else -last or None
         if mode == "constant":
-            g = sliced(g, axis, first, -last or None)
-        elif first or last:
+            g = sliced(g, axis, first, stop)
+        elif (first, last) != (0, 0):
             sources = pad(arange(x_like.shape[axis], device=g.place), (first, last), mode)
-            g = scatter_add(zeros_like(sliced(g, axis, first, -last or None)), sources, g, axis=axis)
+            g = scatter_add(zeros_like(sliced(g, axis, first, stop)), sources, g, axis=axis)
     return g
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensorwire.functions.arguments import Integers, Operand, along, integer, optional_integer, tensor
+from tensorwire.functions.arguments import Integers, Operand, along, integer, optional_integer, size, tensor
 from tensorwire.functions.indexing import put_along_axis, take, take_along_axis
 from tensorwire.functions.statistical import reduce
 from tensorwire.tensor.base import Tensor
@@ -79,7 +79,7 @@ gradient(
 
 def top_k(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest (or smallest) elements along an axis, in order, and their positions. Ties go to the first."""
-    return TopK(*dispatch("top_k", [x], {"k": integer(k), "axis": integer(axis), "largest": bool(largest)}))
+    return TopK(*dispatch("top_k", [x], {"k": size(k), "axis": integer(axis), "largest": bool(largest)}))
 
 
 gradient("top_k", lambda g, x_like, outs, axis: None if g is None else put_along_axis(g, x_like, outs[1], axis))

@@ -16,7 +16,7 @@ from tensorwire.tensor.rules import gradient, no_gradient
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.shapes import known, normal_axes, normal_axis, product, resized
+from tensorwire_shared.ops.shapes import is_fixed, known, normal_axes, normal_axis, product, resized, stated
 
 Axes = tuple[int, ...] | None
 
@@ -36,7 +36,7 @@ gradient("sum", lambda g, x_like, axis, keepdims: expand(restore_axes(g, x_like,
 def count(like: Like, axis: Axes) -> int | Tensor:
     """How many elements each result of a reduction takes in. It is a tensor where a program leaves that open."""
     size = product(like.shape[n] for n in normal_axes(axis, like.ndim))
-    return sum(filled("ones", like, dtypes.working(like.dtype)), axis, keepdims=True) if size is None else size
+    return sum(filled("ones", like, dtypes.working(like.dtype)), axis, keepdims=True) if not is_fixed(size) else size
 
 
 def mean(x: Operand, /, axis: Integers | None = None, *, keepdims: bool = False) -> Tensor:
@@ -122,7 +122,7 @@ def _prod_gradient(g: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = normal_axes(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     lanes = moveaxis(x.astype(g.dtype, copy=False), axes, last)
-    shape = known(lanes.shape, "the gradient of prod")
+    shape = stated(lanes.shape, "the gradient of prod")
     others = products_of_others(reshape(lanes, (*shape[: last.start], math.prod(shape[last.start :]))), -1)
     others = conjugate(moveaxis(reshape(others, shape), last, axes))
     return multiply(restore_axes(g, x, axis, keepdims), others)
@@ -172,7 +172,7 @@ def _cumulative_prod_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> T
         return sliced(pad(t, widths, constant_values=fill), axis, by)
 
     factors, span = shifted(conjugate(x.astype(g.dtype, copy=False)), 1), 1
-    while span < integer(x.shape[axis]):
+    while span < known((x.shape[axis],), "the gradient of cumulative_prod")[0]:
         g = g + factors * shifted(g, span)
         factors = factors * shifted(factors, span)
         span *= 2

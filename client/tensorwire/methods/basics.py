@@ -68,7 +68,7 @@ class Basics:
     def __len__(self: Tensor) -> int:
         if not self.ndim:
             raise InvalidTypeError("a 0-d tensor has no length, and cannot be iterated over")
-        return known(self.shape[:1], "len")[0]
+        return known(self.shape[:1], "len, unlike .shape[0],")[0]
 
     def __iter__(self: Tensor) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tensorwire.functions import arithmetic, indexing, linear_algebra, manipulation, searching, statistical
-from tensorwire.functions.arguments import integers
+from tensorwire.functions.arguments import sizes
 from tensorwire.linalg import products
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.reshapes import reshapes_as_view
@@ -64,7 +64,7 @@ class NumpyMethods:
 
     def reshape(self: Tensor, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
         if _is_fortran(order):
-            return manipulation.reshape(self.T, integers(_sizes(shape))[::-1], copy=copy).T
+            return manipulation.reshape(self.T, sizes(_sizes(shape))[::-1], copy=copy).T
         return manipulation.reshape(self, _sizes(shape), copy=copy)
 
     def transpose(self: Tensor, *axes: Any) -> Tensor:

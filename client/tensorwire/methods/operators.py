@@ -10,10 +10,11 @@ from tensorwire.tensor import writes
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.foreign import is_pandas, is_torch
+from tensorwire_shared.formulas import Formula
 from tensorwire_shared.scalar import Scalar
 
 _Binary = Callable[[Any, Any], Tensor]
-_OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple, range, Scalar)
+_OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple, range, Scalar, Formula)
 
 
 def _operator(name: str) -> _Binary:

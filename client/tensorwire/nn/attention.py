@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorwire.autograd.shaping import filled, unbroadcast
 from tensorwire.functions import statistical
-from tensorwire.functions.arguments import Operand, integer
+from tensorwire.functions.arguments import Operand, formula, integer
 from tensorwire.functions.data_types import result_type
 from tensorwire.functions.linear_algebra import matmul
 from tensorwire.functions.manipulation import repeat
@@ -55,6 +55,10 @@ def scaled_dot_product_attention(
     is_complex = value.dtype.kind == "c"
     if enable_gqa and (key.shape[-3] != value.shape[-3] or is_complex):
         key, value = (_with_heads(x, integer(query.shape[-3])) for x in (key, value))
+    if scale is None and formula(query.shape[-1]) is not None:
+        query, scale = query / apply("sqrt", query.shape[-1]).astype(query.dtype), 1
+    elif isinstance(scale, Tensor) and scale._value.spec.weak and scale._value.owner.floating:
+        query, scale = query * scale, 1
     scale = 1 / math.sqrt(integer(query.shape[-1]) or 1) if scale is None else float(scale)
     attrs: dict[str, Any] = {"scale": scale, "is_causal": bool(is_causal)}
     if is_complex:  # which the whole op does not take

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwire.autograd.shaping import conjugate, expand
-from tensorwire.functions.arguments import Integers, Operand, integer, integers
+from tensorwire.functions.arguments import Integers, Operand, integer, sizes
 from tensorwire.functions.manipulation import pad
 from tensorwire.nn.images import batched, layout_of, tensors
 from tensorwire.nn.naming import stands_for
@@ -33,14 +33,14 @@ def conv2d(
     if stride is None or getattr(stride, "dtype", dtypes.int64).kind not in "iu":  # PyTorch's order of arguments
         raise InvalidTypeError("conv2d: the third argument is the stride; pass a bias as bias=")
     layout = layout_of(x, layout) if isinstance(x, Tensor) else Layout(layout or "NCHW").value
-    stride, dilation = integers(stride), integers(dilation)
+    stride, dilation = sizes(stride), sizes(dilation)
     if isinstance(padding, str):
         x, weight = tensors(x, weight)
         if (x.ndim, weight.ndim) != (4, 4):
             raise InvalidArgumentError(f"conv2d: images and weight must have 4 axes, not {x.shape} and {weight.shape}")
         x, padding = _named_padding("conv2d", x, weight.shape[2:], padding, stride, dilation, layout)
     inputs = [x, weight] if bias is None else [x, weight, bias]
-    geometry = {"stride": stride, "padding": integers(padding), "dilation": dilation}
+    geometry = {"stride": stride, "padding": sizes(padding), "dilation": dilation}
     return apply("conv2d", *inputs, **geometry, groups=integer(groups), layout=layout)
 
 
@@ -72,7 +72,7 @@ def _convolve(
     if isinstance(padding, str):
         images, padding = _named_padding(name, images, weight.shape[2:], padding, attrs["stride"], attrs["dilation"])
     inputs = [images, weight] if bias is None else [images, weight, bias]
-    out = apply("convolution", *inputs, padding=integers(padding), layout=layout_of(x), **attrs)
+    out = apply("convolution", *inputs, padding=sizes(padding), layout=layout_of(x), **attrs)
     return out if x.ndim == out.ndim else out[0]
 
 
@@ -87,7 +87,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """Cross-correlate (N, C, L) or (C, L) with a weight of shape (outputs, C / groups, taps), as in PyTorch."""
-    attrs = {"stride": integers(stride), "dilation": integers(dilation), "groups": integer(groups)}
+    attrs = {"stride": sizes(stride), "dilation": sizes(dilation), "groups": integer(groups)}
     return _convolve("conv1d", 1, input, weight, bias, padding, **attrs)
 
 
@@ -102,7 +102,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """Cross-correlate (N, C, D, H, W) or (C, D, H, W) with a weight (outputs, C / groups, ...), as in PyTorch."""
-    attrs = {"stride": integers(stride), "dilation": integers(dilation), "groups": integer(groups)}
+    attrs = {"stride": sizes(stride), "dilation": sizes(dilation), "groups": integer(groups)}
     return _convolve("conv3d", 3, input, weight, bias, padding, **attrs)
 
 
@@ -118,9 +118,9 @@ def conv_transpose2d(
     dilation: Integers = 1,
 ) -> Tensor:
     """The gradient of `conv2d` as a function, for a weight of shape (C, outputs / groups, H, W), as in PyTorch."""
-    attrs = {"stride": integers(stride), "dilation": integers(dilation), "groups": integer(groups)}
-    attrs |= {"transposed": True, "output_padding": integers(output_padding)}
-    return _convolve("conv_transpose2d", 2, input, weight, bias, integers(padding), **attrs)
+    attrs = {"stride": sizes(stride), "dilation": sizes(dilation), "groups": integer(groups)}
+    attrs |= {"transposed": True, "output_padding": sizes(output_padding)}
+    return _convolve("conv_transpose2d", 2, input, weight, bias, sizes(padding), **attrs)
 
 
 def _backward(

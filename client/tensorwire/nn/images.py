@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorwire.autograd.shaping import filled, reshape_as
-from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
+from tensorwire.functions.arguments import Integers, Operand, integers, sizes, tensor
 from tensorwire.functions.indexing import take
 from tensorwire.functions.manipulation import permute_dims, reshape
 from tensorwire.functions.statistical import cumulative_sum
@@ -19,7 +19,7 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.images import Sizes
 from tensorwire_shared.ops.interpolation import KEEP
-from tensorwire_shared.ops.shapes import known
+from tensorwire_shared.ops.shapes import stated
 from tensorwire_shared.places import Layout
 
 # PyTorch's names, each with the op's mode and the number of spatial axes that it implies.
@@ -58,9 +58,9 @@ def batched(name: str, x: Tensor, rank: int) -> Tensor:
 def _pool_attributes(
     x: Tensor, kernel_size: Integers, stride: Integers | None, padding: Integers, layout: Layout | str | None
 ) -> dict[str, Any]:
-    sizes = integers(kernel_size)
-    steps = sizes if stride is None else integers(stride)
-    return {"kernel_size": sizes, "stride": steps, "padding": integers(padding), "layout": layout_of(x, layout)}
+    window = sizes(kernel_size)
+    steps = window if stride is None else sizes(stride)
+    return {"kernel_size": window, "stride": steps, "padding": sizes(padding), "layout": layout_of(x, layout)}
 
 
 def max_pool2d(
@@ -127,10 +127,10 @@ def _new_sizes(name: str, size: Integers | Sequence[int | None], rank: int) -> S
     elif getattr(size, "ndim", 0):
         given = integers(size)
     else:
-        given = integers(size) * rank
-    if any(n is not None and integer(n) < 0 for n in given):
+        given = sizes(size) * rank
+    if any(n is not None and sizes(n)[0] < 0 for n in given):
         raise InvalidArgumentError(f"{name}: a size cannot be negative: {size}")
-    return tuple(KEEP if n is None else integer(n) for n in given)
+    return tuple(KEEP if n is None else sizes(n)[0] for n in given)
 
 
 @stands_for("interpolate")
@@ -184,7 +184,7 @@ def _window(attrs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unfold_gradient(g: Tensor, x_like: Like, attrs: dict[str, Any]) -> Tensor:
-    return apply("fold", g, size=known(x_like.shape[2:], "the gradient of unfold"), **_window(attrs))
+    return apply("fold", g, size=stated(x_like.shape[2:], "the gradient of unfold"), **_window(attrs))
 
 
 gradient("unfold", _unfold_gradient)

@@ -43,7 +43,7 @@ def _embedding_gradient(g: Tensor, x: Tensor, y_like: Like, sparse: bool) -> Ten
     if not sparse:
         return scatter_add(filled("zeros", y_like), x, g)
     rows = reshape(x.astype(dtypes.int64, copy=False), -1)
-    count = -1 if rows.size is None else rows.size
+    count = -1 if rows.shape[0] is None else rows.shape[0]
     return SelectedRows.of_parts(rows, reshape(g, (count, *y_like.shape[1:])), integer(y_like.shape[0]))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorwire.autograd.shaping import filled
-from tensorwire.functions import statistical
-from tensorwire.functions.arguments import Integers, Operand, integer, integers, tensor
+from tensorwire.functions import arguments, statistical
+from tensorwire.functions.arguments import Integers, Operand, integer, tensor
 from tensorwire.functions.creation import asarray, ones_like
 from tensorwire.functions.data_types import finfo
 from tensorwire.functions.statistical import count, var, widened
@@ -23,7 +23,7 @@ from tensorwire.tensor.scope import no_grad
 from tensorwire.tensor.tape import Like
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
-from tensorwire_shared.ops.shapes import check_kind, check_rank, known, normal_axes, shapes_agree
+from tensorwire_shared.ops.shapes import agree, check_kind, check_rank, normal_axes, shapes_agree, stated
 from tensorwire_shared.places import Layout
 
 Axes = tuple[int, ...]
@@ -112,7 +112,7 @@ def rms_norm(input: Operand, normalized_shape: Integers, weight: Operand = None,
 
     `eps` defaults to the machine epsilon of the dtype that it is computed in.
     """
-    x, shape = tensor(input), integers(normalized_shape)
+    x, shape = tensor(input), arguments.sizes(normalized_shape)
     check_kind(x._value.spec, "f", "rms_norm: the input")
     if not shape or not shapes_agree(x.shape[-len(shape) :], shape):
         raise InvalidArgumentError(f"rms_norm: the shape {x.shape} does not end in the normalized_shape {shape}")
@@ -159,7 +159,7 @@ def batch_norm(
     """
     x, running = tensor(input), (running_mean, running_var)
     axis = _channel_axis("batch_norm", x)
-    shape = known(x.shape[axis : axis + 1], "batch_norm")
+    shape = stated(x.shape[axis : axis + 1], "batch_norm")
     given = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
     column = shape + (1,) * (x.ndim - axis - 1)
     mean, variance, weight, bias = (_shaped("batch_norm", *each, shape, column, x) for each in given.items())
@@ -198,9 +198,9 @@ def group_norm(
 ) -> Tensor:
     """Normalise each sample's groups of neighbouring channels, then scale and shift each channel."""
     x, groups = tensor(input), integer(num_groups)
-    axis, sizes = _channel_axis("group_norm", x), known(x.shape[1:], "group_norm")
+    axis, sizes = _channel_axis("group_norm", x), stated(x.shape[1:], "group_norm")
     channels, batch = sizes[axis - 1], -1 if x.shape[0] is None else x.shape[0]
-    if groups < 1 or channels % groups:
+    if groups < 1 or not agree(channels % groups, 0):
         raise InvalidArgumentError(f"group_norm: {channels} channels cannot be cut into {groups} equal groups")
     split, before, after = (groups, channels // groups), math.prod(sizes[: axis - 1]), math.prod(sizes[axis:])
     given = {"weight": weight, "bias": bias}

@@ -19,8 +19,9 @@ from tensorwire.tensor.scope import entering, no_grad, scope
 from tensorwire.tensor.views import sever, sever_views
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidTypeError, ProgramError, TensorwireError, brief
+from tensorwire_shared.feeds import Fed, check_feed, check_host_feed, sizes_of
 from tensorwire_shared.places import Place
-from tensorwire_shared.program_file import Slot, check_feed, check_host_feed
+from tensorwire_shared.program_file import Slot
 from tensorwire_shared.specs import Spec
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY
 
@@ -79,12 +80,16 @@ class Executor:
         for var, x in operands.items():
             if (x.shape, x.dtype) != (region.params[var].shape, region.params[var].dtype):
                 raise ProgramError(f"a tensor that was captured as {region.params[var]} has become {x._value.spec}")
+        fed = []
         for name, slot in program.feeds.items():
             if name in feed:
                 for var, part in zip(slot.variables, _parts(name, slot, feed[name])):
                     operands[var] = _fed(name, region.params[var], part, session, place)
+                    if not region.params[var].known:
+                        fed.append(Fed(f"the feed {name!r}", region.params[var].shape, operands[var].shape))
             elif not needed.isdisjoint(slot.variables):
                 raise ProgramError(f"the feed {name!r} is missing")
+        sizes_of(fed, program.conditions)
         if region.key:
             operands.update(zip((x._value.id for x in region.key), session.take_keys(region.draws)))
         positions = {var: position for position, var in enumerate(operands)}

@@ -8,7 +8,7 @@ from tensorwire_shared.blocks import Block, Instruction
 from tensorwire_shared.errors import TensorwireError
 from tensorwire_shared.program_file import Slot
 from tensorwire_shared.scalar import Scalar
-from tensorwire_shared.specs import WEAK, Spec, from_literal
+from tensorwire_shared.specs import Spec, from_literal, literal_spec
 
 _INDENT = "    "
 
@@ -26,12 +26,16 @@ def listing(block: Block, feeds: Mapping[str, Slot], outputs: Mapping[str, Slot]
 
 
 def _names(operands: Iterable[Any]) -> str:
-    return ", ".join(f"%{operand}" if isinstance(operand, int) else repr(from_literal(operand)) for operand in operands)
+    return ", ".join(f"%{operand}" if isinstance(operand, int) else _number(operand) for operand in operands)
+
+
+def _number(literal: Any) -> str:
+    return repr(literal[0] if len(literal) == 1 else from_literal(literal))
 
 
 def _result_specs(op: Instruction, specs: Mapping[int, Spec]) -> tuple[Spec, ...]:
     try:
-        given = [specs[x] if isinstance(x, int) else WEAK[type(from_literal(x))] for x in op.inputs]
+        given = [specs[x] if isinstance(x, int) else literal_spec(x) for x in op.inputs]
         return op.call.infer(given if op.call.op.any_place else [spec.at(op.place) for spec in given])
     except (KeyError, TensorwireError):  # a damaged program can still be listed
         return ()

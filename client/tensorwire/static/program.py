@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgpack
-
 from tensorwire import tree
 from tensorwire.autograd.functional import as_list, gradients_of
 from tensorwire.core import transfer
@@ -19,18 +17,20 @@ from tensorwire.functions.arguments import integer
 from tensorwire.static.listing import listing
 from tensorwire.static.region import Region, current_region
 from tensorwire.static.runner import Runner
+from tensorwire.static.sizes import Size
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.scope import Scope, entering, scope
 from tensorwire.tensor.views import root_of
-from tensorwire_shared import dtypes
+from tensorwire_shared import dtypes, formulas, program_file
 from tensorwire_shared.blocks import Block, Instruction, prune
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
+from tensorwire_shared.feeds import Condition
 from tensorwire_shared.host_arrays import castable
 from tensorwire_shared.limits import check_name
 from tensorwire_shared.places import Layout, Place
-from tensorwire_shared.program_file import SavedProgram, Slot, decode
+from tensorwire_shared.program_file import SavedProgram, Slot
 from tensorwire_shared.specs import spec_of
 from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY
 
@@ -45,7 +45,8 @@ class Program:
         self.region = Region()
         self.feeds: dict[str, Slot] = {}
         self.outputs: dict[str, Slot] = {}
-        self._loaded_writes: dict[int, int] = {}
+        self.conditions: tuple[Condition, ...] = ()
+        self.own_writes: dict[int, int] = {}  # to weights, from a file or an export
         self._resident: dict[Session, dict[int, Tensor]] = {}  # the constants and loaded weights, once uploaded
         self._runner: Runner | None = None
         self._needs: Cache[tuple[int, ...], set[int]] = Cache(64)
@@ -81,7 +82,7 @@ class Program:
     def writes(self) -> dict[int, int]:
         """Each captured tensor's variable that a run overwrites, and the variable that it gets."""
         written = {c.initial._value.id: c.proxy._value.id for c in self.region.captures.values() if c.written}
-        return self._loaded_writes | written
+        return self.own_writes | written
 
     def runner(self) -> Runner:
         region, known = self.region, self._runner
@@ -105,39 +106,42 @@ class Program:
                 resident[var] = resident[var].copy_to(place, blocking=False).detach()
         return resident | {c.initial._value.id: c.source for c in self.region.captures.values()}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program and the present values of its captured tensors, replacing any such file atomically."""
+    def saved(self) -> SavedProgram:
+        """Each weight is a tensor with its present value, or a host array if no session has changed it."""
         region, writes = self.region, self.writes()
-        tensors = {
-            var: x for s, held in self._resident.items() if not s.closed for var, x in held.items() if var in writes
-        }
-        tensors |= {c.initial._value.id: c.source for c in region.captures.values()}
-        with entering(None):
-            arrays = transfer.download([x._value for x in tensors.values()]) if tensors else []
-        weights = region.constants | dict(zip(tensors, arrays))
-        for var, array in weights.items():
-            if (array.shape, array.dtype) != (region.params[var].shape, region.params[var].dtype):
+        weights: dict[int, Any] = dict(region.constants)
+        for session, held in self._resident.items():
+            weights |= {var: x for var, x in held.items() if var in writes and not session.closed}
+        weights |= {c.initial._value.id: c.source for c in region.captures.values()}
+        for var, weight in weights.items():
+            if (weight.shape, weight.dtype) != (region.params[var].shape, region.params[var].dtype):
                 raise ProgramError(f"a captured tensor is no longer {region.params[var]}, as the program needs")
         block = Block({var: spec.at(None) for var, spec in region.params.items()}, region.ops)
         key = tuple(x._value.id for x in region.key)
-        saved = SavedProgram(block, self.feeds, self.outputs, weights, writes, key, region.draws)
+        return SavedProgram(block, self.feeds, self.outputs, weights, writes, key, region.draws, self.conditions)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program and the present values of its captured tensors, replacing any such file atomically."""
+        saved = self.saved()
+        remote = {var: x._value for var, x in saved.weights.items() if isinstance(x, Tensor)}
+        with entering(None):
+            saved.weights.update(zip(remote, transfer.download(list(remote.values())) if remote else []))
         with replacing(path) as file:
-            packer = msgpack.Packer(autoreset=False)
-            packer.pack(saved.fields())
-            file.write(packer.getbuffer())
+            file.writelines(saved.pieces())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Program":
         """Read a saved program. Its weights go to the executor's place when it first runs."""
-        saved, program = decode(Path(path).expanduser().read_bytes(), str(path)), cls()
+        with Path(path).expanduser().open("rb") as file:
+            saved, program = program_file.read(file, str(path)), cls()
         region, block = program.region, saved.block
         region.params, region.ops = dict(block.params), list(block.ops)
         for var, array in saved.weights.items():
             region.constants[var] = castable(array, array.dtype).astype(array.dtype, copy=False)
         region.variables = 1 + max([-1, *block.params, *(var for op in block.ops for var in op.outputs)])
         region.key = tuple(Tensor(Value(var, block.params[var], region)) for var in saved.key)
-        region.draws = saved.draws
-        program.feeds, program.outputs, program._loaded_writes = saved.feeds, saved.outputs, saved.writes
+        region.draws, program.conditions = saved.draws, saved.conditions
+        program.feeds, program.outputs, program.own_writes = saved.feeds, saved.outputs, saved.writes
         return program
 
     def __str__(self) -> str:
@@ -176,7 +180,9 @@ def data(
     layout: Layout | str = Layout.NCHW,
     kind: type = Tensor,
 ) -> Any:
-    """Declare an input, to be fed by name. A size of None, or -1, may differ from run to run.
+    """Declare an input, to be fed by name. A size that is a name, None or -1 may differ from run to run.
+
+    Only a named one can be computed with, and the inputs that share a name must agree about it.
 
     With `kind=tw.SelectedRows`, `shape` is the dense one. With `kind=tw.TensorArray`, it lists the items' shapes.
     """
@@ -186,18 +192,22 @@ def data(
     if check_name(name, "an input's name") in program.feeds:
         raise ProgramError(f"the program already has an input named {name!r}")
 
+    def declared(size: Any) -> Any:
+        if isinstance(size, str | Size):
+            return formulas.named(size) if isinstance(size, str) else program.region.formula_of(size)
+        return None if size is None or size == -1 else integer(size)
+
     def declare(sizes: Any, dtype: dtypes.DType = dtype) -> Tensor:
-        sizes = tuple(
-            None if n is None or n == -1 else integer(n) for n in (sizes if hasattr(sizes, "__iter__") else [sizes])
-        )
-        return program.region.parameter(spec_of(sizes, dtype, None, Layout(layout)))
+        is_one = isinstance(sizes, str | Size) or not hasattr(sizes, "__iter__")
+        listed = tuple(map(declared, [sizes] if is_one else sizes))
+        return program.region.parameter(spec_of(listed, dtype, None, Layout(layout)))
 
     value: Any
     if kind is Tensor:
         value = declare(shape)
     elif kind is TensorArray:
         value = TensorArray(map(declare, shape))
-    elif kind is SelectedRows and len(shape) and shape[0] not in (None, -1):
+    elif kind is SelectedRows and len(shape) and type(declared(shape[0])) is int:
         height = integer(shape[0])
         value = SelectedRows(declare([None], dtypes.int64), declare([None, *shape[1:]]), height)
     else:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorwire import tree
+from tensorwire.connection.sites import warn
 from tensorwire.core import transfer
 from tensorwire.core.context import setting
 from tensorwire.core.session import Remote, Session
 from tensorwire.core.sink import Value
+from tensorwire.static import sizes
 from tensorwire.static.numbers import symbol
 from tensorwire.tensor import undecided
 from tensorwire.tensor.base import Tensor
@@ -23,7 +25,7 @@ from tensorwire.tensor.views import View, attach, make_stale, replay, root_of, v
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.errors import LimitError, ProgramError
 from tensorwire_shared.limits import MAX_BLOCK_DEPTH
-from tensorwire_shared.specs import WEAK, Spec
+from tensorwire_shared.specs import WEAK, Shape, Spec
 
 
 class Argument(NamedTuple):
@@ -119,9 +121,29 @@ class Region(Tracer):
         self._proxies: dict[int, Tensor | Capture] = {}  # by id; in a branch or a loop, with the parent's tensor
         self._stand_ins: dict[tuple[int, Hashable], Tensor] = {}
         self._doubtful: set[int] = set()
+        self._has_warned_of_none = False
 
     def wrap(self, value: Value) -> Tensor:
         return symbol(value)
+
+    def shown(self, shape: Shape) -> Shape:
+        root = self.lineage[0]
+        return sizes.watched(tuple(sizes.shown(size, root) for size in shape), root._warn_of_none)
+
+    def _warn_of_none(self) -> None:
+        if not self._has_warned_of_none:
+            self._has_warned_of_none = True
+            warn(
+                "this size is None until the program runs, and a slice takes None for no bound. To compute with a "
+                'size, give it a name: static.data("x", ("batch", 3))'
+            )
+
+    def formula_of(self, size: Tensor) -> Any:
+        if not isinstance(size, sizes.Size):
+            return None
+        if size.program is not self.lineage[0]:
+            raise ProgramError(f"the size {size} belongs to another program")
+        return size.formula
 
     def parameter(self, spec: Spec, edge: Edge | None = None) -> Tensor:
         return symbol(self.new_parameter(spec), edge)

@@ -5,10 +5,12 @@ Its methods call functions that need this class, so they are attached through se
 
 from typing import Any
 
+from tensorwire.connection.sites import is_called_from_inside
 from tensorwire.core.sink import Value
 from tensorwire.tensor import seam
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidTypeError
+from tensorwire_shared.ops.shapes import product
 from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.specs import Shape
 
@@ -30,7 +32,8 @@ class Tensor(seam.TensorMethods):
 
     @property
     def shape(self) -> Shape:
-        return self._value.spec.shape
+        spec = self._value.spec
+        return spec.shape if spec.known or is_called_from_inside() else self._value.owner.shown(spec.shape)
 
     @property
     def dtype(self) -> DType:
@@ -42,8 +45,11 @@ class Tensor(seam.TensorMethods):
 
     @property
     def size(self) -> Any:
-        """The number of elements, or None in a program that leaves a size open."""
-        return self._value.spec.size if self._value.spec.known else None
+        """The number of elements. In a program it is a named size, or None, if one of its sizes is."""
+        spec = self._value.spec
+        if spec.known or is_called_from_inside():
+            return spec.size if spec.known else None
+        return self._value.owner.shown((product(spec.shape),))[0]
 
     @property
     def nbytes(self) -> Any:

@@ -15,6 +15,7 @@ from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.ops import is_weak, issue, leading_tensors
 from tensorwire.tensor.scope import EAGER, scope
 from tensorwire_shared.dtypes import Number
+from tensorwire_shared.formulas import Formula
 from tensorwire_shared.registry import find
 from tensorwire_shared.specs import WEAK
 
@@ -33,6 +34,9 @@ def as_operands(name: str, inputs: Sequence[Any], keep_weak: bool = False) -> li
     tensors = 0 if keep_weak else leading_tensors(find(name), inputs)
     for position, x in enumerate(inputs):
         if isinstance(x, Tensor):
+            continue
+        if type(x) is Formula and (region := scope.get().region) is not None:
+            operands[position] = region.shown((x,))[0]
             continue
         if isinstance(x, int | float) and not isinstance(x, np.generic) and type(x) not in WEAK:
             x = int(x) if isinstance(x, int) else float(x)

@@ -28,6 +28,10 @@ class Tracer(Recording):
         """Host data, which the user gave as `origin`. Writes to it last for one run."""
 
     @abc.abstractmethod
+    def formula_of(self, size: Tensor) -> Any:
+        """None unless it is a named size."""
+
+    @abc.abstractmethod
     def is_proxy(self, x: Tensor) -> bool:
         """Whether `x` stands for a tensor from outside."""
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensorwire.tensor.steps import Ghost, Step, Steps, after, ghosts
+from tensorwire_shared import formulas
 from tensorwire_shared.attributes import OPERAND
 from tensorwire_shared.places import Layout
 from tensorwire_shared.specs import Spec
@@ -12,7 +13,7 @@ _WHOLE = (None, None, None)
 
 
 def shortened(root: Spec, steps: Steps, view: Spec) -> Steps:
-    if not root.known:
+    if not root.known or formulas.names_in([list(step.attrs.values()) for step in steps]):
         return steps
     start = len(steps)
     while start and steps[start - 1].name in _REARRANGING and not steps[start - 1].copies:

@@ -1,6 +1,7 @@
 """The steps that take a view from its root, and what NumPy's strides would be after them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from tensorwire.core.sink import Value
 from tensorwire.tensor.base import Tensor
+from tensorwire_shared import formulas
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block, Instruction
 from tensorwire_shared.calls import Call
@@ -53,13 +55,18 @@ def block_of(source: Spec, steps: Steps) -> Block | None:
     return Block({0: source.at(None)}, ops, [len(ops)])
 
 
-def ghosts(shape: Shape, steps: Sequence[Step]) -> list[Ghost]:
-    """A root in C order, and then the view after each step. Raises ValueError if NumPy would have to copy."""
-    sizes = [5040 if size is None else size for size in shape]  # any size will do for an unknown one
+def ghosts(shape: Shape, steps: Sequence[Step], stand_in: int = 5040) -> list[Ghost]:
+    """A root in C order, and then the view after each step. Raises ValueError if NumPy would have to copy.
+
+    `stand_in` is taken for each size that a program leaves open.
+    """
+    values: dict[str, int] = defaultdict(lambda: stand_in)
+    sizes = [stand_in if size is None else formulas.at(size, values) for size in shape]
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     found = [np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), sizes, strides)]
     for step in steps:
-        found.append(after(found[-1], step))
+        attrs = {key: formulas.at(value, values) for key, value in step.attrs.items()}
+        found.append(after(found[-1], step._replace(attrs=attrs)))
     return found
 
 
@@ -103,8 +110,15 @@ class Reshape(NamedTuple):
         """Whether NumPy could do it without a copy, from a root in C order."""
         if all(step.name == "reshape" for step in self.steps):
             return True
+        # A named size may have to fit a table, or to divide.
+        return self._is_view_with(root, 5040) or (self._is_named(root) and self._is_view_with(root, 24))
+
+    def _is_named(self, root: Spec) -> bool:
+        return bool(formulas.names_in([root.shape, *(list(step.attrs.values()) for step in self.steps)]))
+
+    def _is_view_with(self, root: Spec, stand_in: int) -> bool:
         try:
-            ghost = ghosts(root.shape, self.steps)[-1]
+            ghost = ghosts(root.shape, self.steps, stand_in)[-1]
         except (ValueError, IndexError):
             return False
         is_part = root.kind == "c" and any(step.name in ("real", "imag") for step in self.steps)

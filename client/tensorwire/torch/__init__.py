@@ -11,9 +11,10 @@ from tensorwire.tensor import foreign
 from tensorwire.tensor.base import Tensor
 from tensorwire.torch import autocast, backend, compiler, device, ops, patches, storage  # noqa: F401
 from tensorwire.torch.emitting import emit
+from tensorwire.torch.exporting.program import export
 from tensorwire_shared.places import Layout
 
-__all__ = ["as_torch"]
+__all__ = ["as_torch", "export"]
 
 backend.register(device)
 patches.apply()

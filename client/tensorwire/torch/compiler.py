@@ -12,12 +12,13 @@ from torch._guards import TracingContext
 
 from tensorwire.connection.sites import warn
 from tensorwire.core.context import setting
+from tensorwire.core.current import current_session
 from tensorwire.core.session import session_of
 from tensorwire.core.sink import Value
 from tensorwire.static.runner import Runner
 from tensorwire.tensor.base import Tensor as Ours
 from tensorwire.torch import backend
-from tensorwire.torch.emitting import Graph, current_sink, recording, torch_errors
+from tensorwire.torch.emitting import Graph, recording, torch_errors
 from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu
 from tensorwire.torch.keys import KEYS
 from tensorwire.torch.storage import read, whole_storage, wrap
@@ -71,7 +72,8 @@ class _Program:
         if draws_on_cpu(module):
             raise ProgramError("it draws random numbers on the CPU")
         first = next((x for x in args if isinstance(x, Value)), None)
-        graph = Graph(session_of(first) if first else current_sink())  # type: ignore[arg-type]
+        self._session = session_of(first) if first else current_session()
+        graph = Graph(self._session)
         inputs = [graph.new_parameter(x.spec) if isinstance(x, Value) else x for x in args]
         with setting(recording, graph):
             outputs = Interpreter(module, aliases).run(*[wrap(x) if isinstance(x, Value) else x for x in inputs])
@@ -80,7 +82,7 @@ class _Program:
         params = [*(x for x in inputs if isinstance(x, Value)), *graph.captured.values(), *graph.key]
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
         self._runner, self._captured = Runner(graph.block(params, results)), list(map(Ours, graph.captured))
-        self._session, self._draws = graph.session, graph.draws
+        self._draws = graph.draws
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if not self._results:

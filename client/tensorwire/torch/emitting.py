@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from tensorwire.connection.sites import site_of
+from tensorwire.core import transfer
 from tensorwire.core.current import current_session
 from tensorwire.core.recording import Recording
 from tensorwire.core.session import Remote, Session
 from tensorwire.core.sink import Draft, Operand, Sink, Value
 from tensorwire_shared.errors import LinAlgError, OutOfMemoryError, TensorwireError
 from tensorwire_shared.places import Place
-from tensorwire_shared.specs import WEAK
+from tensorwire_shared.specs import WEAK, Spec
 
 _FLOAT, _INT = WEAK[float], WEAK[int]
 _new = object.__new__
@@ -25,11 +26,11 @@ _new = object.__new__
 class Graph(Recording):
     """A recording that takes in the session's values as further parameters, and numbers its random draws."""
 
-    session: Session
-
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session | None) -> None:
+        """Without a session its one place floats, and it keeps the host data that it is given."""
         super().__init__(session)
-        self.places = session.places
+        self.places: Sequence[Any] = [None] if session is None else session.places
+        self.constants: dict[int, Any] = {}
         self.captured: dict[Value, Value] = {}  # each with its parameter
         self.key = self.new_parameter(_INT), self.new_parameter(_INT)
         self.draws = 0
@@ -40,6 +41,13 @@ class Graph(Recording):
         if x not in self.captured:
             self.captured[x] = self.new_parameter(x.spec)
         return self.captured[x]
+
+    def constant(self, array: Any, spec: Spec) -> Value:
+        if self.session is not None:
+            return transfer.upload_ahead(self.session, array, spec)
+        value = self.new_parameter(spec)
+        self.constants[value.id] = array.astype(spec.dtype, order="C")
+        return value
 
     def draft(
         self, name: str, operands: Sequence[Operand], attrs: Mapping[str, Hashable], place: Place | None = None

@@ -40,6 +40,10 @@ def overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet, None), form or "default", None)
 
 
+def is_translated(op: Any) -> bool:
+    return op in _KERNELS
+
+
 def _has(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 

@@ -31,6 +31,9 @@ def serve(
     program: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE", help="Serve a saved program to everyone. Repeatable.")
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Let this web app call from a browser. Repeatable.")
+    ] = None,
     dask: str | None = _flag("ADDRESS", "A Dask scheduler, for the place cluster; or local, to start workers here."),
     dask_chunk: str | None = _flag("SIZE", "The size of a float64 chunk on the cluster. Default: 32MiB."),
     log_format: str | None = _flag("text|json", "Default: text."),
@@ -52,6 +55,7 @@ def serve(
         # The three are one choice, which a flag settles. A shell often holds TENSORWIRE_TOKEN for its clients.
         for name in "TOKEN", "TOKEN_FILE", "USERS":
             os.environ.pop(f"TENSORWIRE_{name}", None)
-    settings = load_settings({**context.params, "program": program or None, "with_parent": None})
+    lists = {"program": program or None, "allow_origin": allow_origin or None}
+    settings = load_settings({**context.params, **lists, "with_parent": None})
     logs.configure(settings.log_format, quiet=with_parent)
     serving.serve(settings, with_parent, first)

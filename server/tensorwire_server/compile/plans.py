@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from tensorwire_server.backends.base import Array, Backend, Fused, Kernel
 from tensorwire_server.backends.cpu.backend import CpuBackend
+from tensorwire_shared.blocks import is_sized
 from tensorwire_shared.calls import Call
-from tensorwire_shared.errors import UnsupportedError
+from tensorwire_shared.errors import ProgramError, UnsupportedError
 from tensorwire_shared.places import CPU, Place, missing_place
 from tensorwire_shared.specs import Spec
 
@@ -67,6 +68,8 @@ class Planner:
         return self.backends[place]
 
     def plan(self, call: Call, inputs: tuple[Spec, ...]) -> Plan:
+        if b"size" in call.packed and not is_sized(call):
+            raise ProgramError(f"{call.name}: only a program can have a named size")
         call = call.at(self.default_place)
         outputs = call.infer(inputs)
         if call.name in ("cond", "while_loop"):

@@ -42,7 +42,12 @@ def info_for(request: Request) -> dict[str, Any]:
         "gpu_problem": facts.gpu_problem,
         "lease": service.lease,
         "max_lease": service.max_lease,
-        "features": ["resume", *["files"] * bool(user.home), *["cache"] * bool(user.home and user.home.cache_limit)],
+        "features": [
+            "resume",
+            "serve",
+            *["files"] * bool(user.home),
+            *["cache"] * bool(user.home and user.home.cache_limit),
+        ],
         "heartbeat": service.heartbeat,
         "limits": _LIMITS,
     }

@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tensorwire_server.worker.rest import bodies
-from tensorwire_shared.errors import LimitError, ProtocolError, TensorwireError
+from tensorwire_shared.errors import BusyError, LimitError, ProtocolError, TensorwireError
 from tensorwire_shared.limits import IDLE_CONNECTION_SECONDS, MAX_BODY_BYTES, MAX_JSON_BYTES, format_size
 
 _WEIGHT = re.compile(r";\s*q=([01](?:\.[0-9]*)?)")
@@ -38,13 +39,22 @@ def respond(headers: Headers, content: Any, status: int = 200) -> Response:
     return Response(data, status, media_type=media_type)
 
 
-def error_response(error: TensorwireError, headers: Headers | None = None, status: int | None = None) -> Response:
-    message = str(error).encode(errors="backslashreplace").decode()
-    response = respond(
-        headers or Headers(), {"error": {"code": error.code, "message": message}}, status or error.status
-    )
-    if response.status_code == 401:
+def is_inference(scope: Scope) -> bool:
+    """Whether the request is in the Open Inference Protocol."""
+    return bool(scope["path"] == "/v2" or scope["path"].startswith("/v2/"))
+
+
+def error_response(error: TensorwireError, scope: Scope | None = None, status: int | None = None) -> Response:
+    message, status = str(error).encode(errors="backslashreplace").decode(), status or error.status
+    if scope is not None and is_inference(scope):
+        response = respond(Headers(), {"error": message}, status)
+    else:
+        headers = Headers() if scope is None else Headers(scope=scope)
+        response = respond(headers, {"error": {"code": error.code, "message": message}}, status)
+    if status == 401:
         response.headers["www-authenticate"] = "Bearer"
+    if isinstance(error, BusyError):
+        response.headers["retry-after"] = "1"
     return response
 
 

@@ -12,7 +12,7 @@ from starlette.responses import StreamingResponse
 
 from tensorwire_server.http import codec
 from tensorwire_server.http.context import service_of, session_of, user_of
-from tensorwire_server.service.records import Session
+from tensorwire_server.service.records import Session, User
 from tensorwire_server.service.service import lost
 from tensorwire_server.service.worker import wait_for
 from tensorwire_server.worker.channel import LENGTH
@@ -27,12 +27,12 @@ async def in_session(request: Request, id: str, action: str, limit: int | None =
 
 
 async def in_own_session(
-    request: Request, action: str, limit: int | None = None, common: bool = False, **arguments: Any
+    request: Request, action: str, limit: int | None = None, owner: User | None = None, **arguments: Any
 ) -> Response:
     """In a session that ends with the request, or as soon as the caller hangs up."""
     service = service_of(request)
     codec.check_length(request, limit or codec.document_limit(request.headers))  # before a worker is started for it
-    session = await service.open_session(user_of(request), "request", common=common)
+    session = await service.open_session(user_of(request), "request", owner=owner)
     request.state.cleanup.callback(service.close_session, session, "the request ended")
     response = await _forward(request, session, action, arguments, limit)
     if not isinstance(response, StreamingResponse):
@@ -44,7 +44,8 @@ async def _forward(request: Request, session: Session, action: str, arguments: A
     headers = request.headers
     near, far = socket.socketpair()
     request.state.cleanup.enter_context(near).setblocking(False)
-    message = Rest(session.id, action, arguments, codec.sends_msgpack(headers), codec.wants_msgpack(headers))
+    wants_msgpack = codec.wants_msgpack(headers) and not codec.is_inference(request.scope)
+    message = Rest(session.id, action, arguments, codec.sends_msgpack(headers), wants_msgpack)
     service_of(request).send(session, message, far)
     exchange = asyncio.ensure_future(_exchange(request, session, near, limit or codec.document_limit(headers)))
     try:
@@ -59,10 +60,12 @@ async def _forward(request: Request, session: Session, action: str, arguments: A
             exchange.exception()  # it may have failed meanwhile, which asyncio would log as never retrieved
     if head.media_type is None:
         return Response(status_code=204)
+    request.state.batch = head.batch
     if data is not None:
-        return Response(data, media_type=head.media_type)
+        return Response(data, headers=dict(head.headers), media_type=head.media_type)
     pieces = _pieces(session, near, head.length)
-    return StreamingResponse(pieces, media_type=head.media_type, headers={"content-length": str(head.length)})
+    fields = {"content-length": str(head.length), **dict(head.headers)}
+    return StreamingResponse(pieces, media_type=head.media_type, headers=fields)
 
 
 async def _exchange(request: Request, session: Session, sock: socket.socket, limit: int) -> tuple[ReplyHead, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -16,7 +17,7 @@ from tensorwire_shared.addresses import is_loopback
 from tensorwire_shared.errors import AuthenticationError, ForbiddenError, ProtocolError, TensorwireError, brief
 from tensorwire_shared.wire import PROTOCOL_VERSION
 
-PUBLIC_PATHS = frozenset(("/", "/healthz", "/readyz", "/docs", "/openapi.json"))
+PUBLIC_PATHS = frozenset(("/", "/healthz", "/readyz", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"))
 PUBLIC_PREFIX = "/static/"
 DEFAULT_USER = "default"
 
@@ -43,14 +44,27 @@ def _address(text: str) -> tuple[str, int | None]:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, service: Service, authenticate: Authenticator | None) -> None:
-        self._app, self._authenticate = app, authenticate
+    def __init__(self, app: ASGIApp, service: Service, authenticate: Authenticator | None, origins: list[str]) -> None:
+        self._app, self._authenticate, self._origins = app, authenticate, origins
+        self._for_web_apps = CORSMiddleware(
+            self._guarded,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After", "Inference-Header-Content-Length"],
+        )
         self._anyone = None if authenticate else default_user(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
-            return
+        elif self._origins and Headers(scope=scope).get("origin") in self._origins:
+            await self._for_web_apps(scope, receive, send)
+        else:
+            await self._guarded(scope, receive, send)
+
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         try:
             self._check_browser(headers)
@@ -58,7 +72,7 @@ class Guard:
                 scope["state"]["user"] = self._user(headers)
                 _check_version(headers)
         except TensorwireError as error:
-            await error_response(error, headers)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
             return
         with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as scope["state"]["cleanup"]:
             await self._app(scope, receive, send)
@@ -68,10 +82,12 @@ class Guard:
         host = _address("//" + headers.get("host", "localhost"))
         if self._anyone is not None and not is_loopback(host[0]):
             raise ForbiddenError(f"a server without a token answers only to localhost, not {brief(headers['host'])}")
-        if "origin" in headers and (not host[0] or _address(headers["origin"]) != host):
+        origin = headers.get("origin")
+        if origin is not None and origin not in self._origins and (not host[0] or _address(origin) != host):
             raise ForbiddenError(
-                f"requests from the origin {brief(headers['origin'])} are refused, since the host is "
-                f"{brief(headers.get('host'))}; a proxy must pass the Host header on, with its port"
+                f"requests from the origin {brief(origin)} are refused, since the host is "
+                f"{brief(headers.get('host'))}. To let a web app call, start the server with --allow-origin and its "
+                "URL; a proxy must pass the Host header on, with its port"
             )
 
     def _user(self, headers: Headers) -> User:

@@ -7,12 +7,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorwire_server.http.context import service_of, user_of
 from tensorwire_server.service.overview import Overview
+from tensorwire_server.service.records import Program
 from tensorwire_server.service.service import Service
 
 router = APIRouter(tags=["server"])
@@ -43,6 +44,22 @@ def _family(kind: Any, name: str, doc: str, labels: str, rows: Iterable[tuple[An
     for *values, sample in rows:
         family.add_metric([str(value) for value in values], sample)
     return family  # type: ignore[no-any-return]
+
+
+def _program_metrics(programs: list[Program]) -> Iterator[Metric]:
+    rows = [((program.owner.name, program.name), program.traffic) for program in programs]
+    requests = ((*labels, traffic.requests) for labels, traffic in rows)
+    errors = ((*labels, code, n) for labels, traffic in rows for code, n in traffic.errors.items())
+    yield _family(CounterMetricFamily, "program_requests", "Requests to run a program.", "user program", requests)
+    yield _family(CounterMetricFamily, "program_errors", "Those that failed.", "user program code", errors)
+    for name, doc, field in (
+        ("latency_seconds", "The time to answer those that succeeded.", "seconds"),
+        ("batch_size", "The rows of each run.", "batches"),
+    ):
+        family = HistogramMetricFamily(f"tensorwire_program_{name}", doc, labels=["user", "program"])
+        for labels, traffic in rows:
+            family.add_metric(labels, getattr(traffic, field).buckets(), getattr(traffic, field).total)
+        yield family
 
 
 class _Metrics(Collector):
@@ -77,6 +94,7 @@ class _Metrics(Collector):
         failures = ((name, code, n) for name, c in counts for code, n in c.errors.items())
         yield counter("errors", "Ops that failed.", "user code", failures)
         yield counter("worker_deaths", "Workers that ended unasked.", "user", ((u.name, u.deaths) for u in users))
+        yield from _program_metrics([p for owner in (*users, service.everyone) for p in owner.programs.values()])
         if self._http_errors is not None:
             yield counter("http_errors", "Requests answered with an error.", "status", self._http_errors.items())
 
@@ -85,7 +103,7 @@ class _Metrics(Collector):
     "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
 )
 async def metrics(request: Request) -> Response:
-    """Memory, sessions, queues, ops, bytes moved and errors, for Prometheus."""
+    """Memory, sessions, queues, ops, bytes moved, errors and programs' traffic, for Prometheus."""
     service, viewer, registry = service_of(request), user_of(request), CollectorRegistry()
     overview = await Overview.take(service, viewer)
     registry.register(_Metrics(service, overview, request.app.state.http_errors if viewer.admin else None))

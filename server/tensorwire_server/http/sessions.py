@@ -75,7 +75,7 @@ async def stream(
         refusal = ProtocolError(
             f"this route needs the header Upgrade: {wire.UPGRADE_TOKEN}, which a proxy may have removed"
         )
-        return codec.error_response(refusal, request.headers, 426)
+        return codec.error_response(refusal, request.scope, 426)
     service = service_of(request)
     service.check_connection(found, connection)
     service.cancel(found, cancelled)
@@ -126,7 +126,7 @@ async def batches(
             on_error.pop_all()
         pipe = found.pipe = Pipe(near, connection, service.heartbeat)
     if not await pipe.has_room():
-        return codec.error_response(LimitError("the session is busy; send this again"), request.headers, 429)
+        return codec.error_response(LimitError("the session is busy; send this again"), request.scope, 429)
     if pipe.ended or offset != pipe.offset:
         raise CancelledError(f"connection {connection} has ended, or is not at offset {offset}; open a new one")
     pipe.write(body)

@@ -58,6 +58,14 @@ class NameStatus(Holder):
     tensors: int
 
 
+class ProgramStatus(NameStatus):
+    shared: bool
+    requests: int
+    errors: int
+    latency: float | None = Field(description="The mean seconds of the requests that succeeded.")
+    batch_size: float | None = Field(description="The mean rows of a run.")
+
+
 class WorkerStatus(Holder):
     """Its bytes are those that no other row has: if it is unresponsive, all that it may have taken since."""
 
@@ -77,7 +85,7 @@ class Status(BaseModel):
     places: list[PlaceStatus]
     sessions: list[SessionStatus]
     published: list[NameStatus]
-    programs: list[NameStatus]
+    programs: list[ProgramStatus]
     workers: list[WorkerStatus]
     ops: int = Field(description="Since the server started, as are the bytes.")
     bytes_in: int

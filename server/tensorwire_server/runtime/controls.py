@@ -25,6 +25,7 @@ from tensorwire_shared.instructions import (
     Published,
     Put,
     Save,
+    Serve,
     Stats,
     Sync,
     Unpack,
@@ -167,6 +168,14 @@ def _published(table: Table, query: Published) -> list[str]:
     return sorted(table.shelf.holders)
 
 
+def _serve(table: Table, query: Serve) -> Any:
+    pairs = query.weights
+    if type(pairs) is not tuple or not all(type(p) is tuple and len(p) == 2 and type(p[0]) is int for p in pairs):
+        raise ProtocolError("serve takes a variable and an id for each weight")
+    table.executor.give_up_turn()
+    return table.executor.process.on_serve(query, {var: table.tensor(id).share() for var, id in pairs})
+
+
 def _cached(table: Table, query: Cached) -> tuple[int, bytes]:
     cache = table.executor.user.cache
     table.executor.give_up_turn()
@@ -194,6 +203,7 @@ _HANDLERS: dict[type[instructions.Control], Callable[..., Any]] = {
     Load: files.load,
     Open: files.open_file,
     Save: files.save,
+    Serve: _serve,
     Cached: _cached,
     Ping: _ping,
 }

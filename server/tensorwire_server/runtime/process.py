@@ -4,14 +4,23 @@ from collections.abc import Callable
 
 from tensorwire_server.compile.plans import Planner
 from tensorwire_server.runtime.accounts import Account
+from tensorwire_server.runtime.memory import Cell
 from tensorwire_server.runtime.turns import Turns
 from tensorwire_server.runtime.users import User
+from tensorwire_shared.instructions import Serve
 from tensorwire_shared.places import Place
 
 
 class Process:
-    def __init__(self, planner: Planner, on_fatal: Callable[[str], None], advice: Callable[[User, Place], str]) -> None:
-        """`advice` ends an out-of-memory message with what the user could free."""
+    def __init__(
+        self,
+        planner: Planner,
+        on_fatal: Callable[[str], None],
+        advice: Callable[[User, Place], str],
+        on_serve: Callable[[Serve, dict[int, Cell]], object],
+    ) -> None:
+        """`advice` ends an out-of-memory message with what the user could free. `on_serve` stores a program."""
+        self.on_serve = on_serve
         self.planner, self.advice, self._on_fatal = planner, advice, on_fatal
         self.turns = Turns()
 

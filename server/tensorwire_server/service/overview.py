@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorwire_server.service.records import Session, User, added
 from tensorwire_server.service.service import Service
+from tensorwire_server.service.traffic import Traffic
 from tensorwire_server.service.worker import Worker
 from tensorwire_server.worker.messages import Counts, NameReport, SessionReport, Sizes
 from tensorwire_shared import __version__
@@ -58,7 +59,7 @@ class Overview:
             "places": [self._place(place) for place in service.workers.facts.served],
             "sessions": [self._session(session, worker) for session, worker in self._sessions()],
             "published": [_named(worker, row) for worker in own for row in worker.report.published],
-            "programs": [_named(worker, row) for worker in own + common for row in worker.report.programs],
+            "programs": [_program(worker, row) for worker in own + common for row in worker.report.programs],
             "workers": [self._worker(worker) for worker in own + common * viewer.admin],
             "ops": total.ops,
             "bytes_in": total.bytes_in,
@@ -73,7 +74,10 @@ class Overview:
 
     def _sessions(self) -> list[tuple[Session, Worker]]:
         pairs = [(session, worker) for worker in self._workers for session in worker.sessions.values()]
-        return sorted((pair for pair in pairs if pair[0].user in self.users), key=lambda pair: pair[0].opened)
+        visible = set(self.users)
+        return sorted(
+            (pair for pair in pairs if {pair[0].user, pair[1].owner} & visible), key=lambda pair: pair[0].opened
+        )
 
     def _reported(self, session: Session, worker: Worker) -> SessionReport:
         return worker.report.sessions.get(session.id, _UNREPORTED)
@@ -132,3 +136,17 @@ def _named(worker: Worker, row: NameReport) -> dict[str, Any]:
     assert worker.owner is not None
     age = time.time() - row.time
     return {"user": worker.owner.name, "name": row.name, "age": age, "tensors": row.tensors, **_held(worker, row.bytes)}
+
+
+def _program(worker: Worker, row: NameReport) -> dict[str, Any]:
+    """One that is still being stored has no traffic."""
+    assert worker.owner is not None
+    program = worker.owner.programs.get(row.name)
+    traffic = program.traffic if program else Traffic()
+    return _named(worker, row) | {
+        "shared": bool(program and program.options.shared),
+        "requests": traffic.requests,
+        "errors": traffic.errors.total(),
+        "latency": traffic.seconds.mean,
+        "batch_size": traffic.batches.mean,
+    }

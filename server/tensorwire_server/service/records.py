@@ -1,4 +1,4 @@
-"""Users and sessions, as the front process knows them."""
+"""Users, sessions and programs, as the front process knows them."""
 
 import asyncio
 import secrets
@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorwire_server.logs import log_session
+from tensorwire_server.service.traffic import Traffic
 from tensorwire_server.store.home import Home
+from tensorwire_server.store.programs import Options
 from tensorwire_server.worker.messages import Counts
 from tensorwire_shared.places import Place
 
@@ -19,8 +21,17 @@ class User:
         self.quota: Callable[[Place], int | None] = lambda place: None
         self.home: Home | None = None
         self.counts = Counts()  # of workers that have ended
+        self.programs: dict[str, Program] = {}
+        self.waiting = 0  # their requests for programs that batch
         self.deaths = 0  # of workers that nobody had stopped
         self.loss: str | None = None  # why their published names are gone, if they are
+
+
+class Program:
+    def __init__(self, owner: User, name: str, options: Options) -> None:
+        self.owner, self.name, self.options = owner, name, options
+        self.traffic = Traffic()
+        self.calls: set[asyncio.Future[None]] = set()  # one for each request under way, done when it is
 
 
 def added(counts: Iterable[Counts]) -> Counts:

@@ -9,21 +9,39 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tensorwire_server.service.catalogue import Catalogue
 from tensorwire_server.service.process import WorkerProcess
 from tensorwire_server.service.programs import CommonPrograms
-from tensorwire_server.service.records import Session, User
+from tensorwire_server.service.records import Program, Session, User
 from tensorwire_server.service.worker import Worker, wait_for
 from tensorwire_server.service.workers import Workers
 from tensorwire_server.settings import Settings
+from tensorwire_server.store import programs as on_disk
 from tensorwire_server.store.home import Home
 from tensorwire_server.store.layout import take_over
-from tensorwire_server.worker.messages import Attach, Broken, Cancel, Close, Open, Probe, Pulse, Start
+from tensorwire_server.worker.messages import (
+    Answer,
+    Attach,
+    Broken,
+    Cancel,
+    Claim,
+    Close,
+    Listed,
+    Open,
+    Probe,
+    Pulse,
+    Question,
+    Start,
+    Withdraw,
+)
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import (
     AuthenticationError,
     CancelledError,
     LimitError,
+    NotFoundError,
     SessionLostError,
+    TensorwireError,
     UnavailableError,
     brief,
 )
@@ -51,6 +69,7 @@ class Service:
         self.transfers: dict[object, asyncio.Task[Any]] = {}  # the requests that are sending or taking a file
         self.users: dict[str, User] = {}
         self.everyone = User("(everyone)", is_everyone=True)  # owns the programs given by --program
+        self.catalogue = Catalogue(self.everyone, self.programs.files, self._withdraw)
         self.sessions: dict[str, tuple[Session, Worker]] = {}  # the open ones
         self.draining = False
         self.chores: list[Callable[[], None]] = []  # run a few times a second
@@ -74,6 +93,7 @@ class Service:
         if name not in self.users:
             self.users[name] = User(name)
             self.users[name].home = self.home_for(name, None)
+            self.catalogue.reload(self.users[name])
         return self.users[name]
 
     def home_for(self, name: str, limit: int | None) -> Home | None:
@@ -86,6 +106,7 @@ class Service:
 
     def remove_user(self, user: User) -> None:
         del self.users[user.name]
+        self.catalogue.reload(user, is_gone=True)
         for session in self.sessions_of(user):
             self.close_session(session, "its user's token was revoked")
         if worker := self.workers.of(user):
@@ -95,10 +116,11 @@ class Service:
         return [session for session, _ in self.sessions.values() if user in (None, session.user)]
 
     async def open_session(
-        self, user: User, mode: str, label: str = "", common: bool = False, lease: float | None = None
+        self, user: User, mode: str, label: str = "", owner: User | None = None, lease: float | None = None
     ) -> Session:
-        """With `common`, it is in the worker of everyone's programs."""
-        owner = self.everyone if common else user
+        """With another `owner`, it is in their worker, and is charged to them unless they are everyone."""
+        owner = owner or user
+        common, payer = owner is self.everyone, user if owner is self.everyone else owner
         if lease is not None and lease > self.max_lease:
             raise LimitError(f"a lease may be {self.max_lease:g} s at most, which is the server's --max-lease")
         self._check_may_open(user)
@@ -107,15 +129,17 @@ class Service:
         elif self.workers.of(owner) is None:
             await self.workers.ledger.make_room_for_worker()
         self._check_may_open(user)
+        if self.users.get(payer.name) is not payer:
+            raise NotFoundError("the program's owner has been removed")
         worker = self.workers.of(owner) or self.workers.adopt(owner)
         self._check_backlog(worker)
-        if worker.members.get(user.name) is not user:
-            self.workers.admit(worker, user)
+        if worker.members.get(payer.name) is not payer:
+            self.workers.admit(worker, payer)
         taken = {session.slot for session in worker.sessions.values()}
         slot = next(slot for slot in itertools.count() if slot not in taken)
         session = Session(user, mode, label, slot, lease or self.lease)
         self.sessions[session.id], worker.sessions[session.id] = (session, worker), session
-        worker.tell(Open(session.id, user.name, mode, session.slot))
+        worker.tell(Open(session.id, payer.name, mode, session.slot))
         session.log(logging.INFO, f"opened by {user.name!r}" + f" from {label!r}" * bool(label))
         return session
 
@@ -217,17 +241,50 @@ class Service:
         await self.workers.stop(list(self.workers.all), "the server stopped")
         await self.workers.cancel_background()
 
-    def _on_event(self, worker: Worker, message: Broken | None) -> None:
+    def _on_event(self, worker: Worker, message: Broken | Question | None) -> None:
+        if isinstance(message, Question):
+            worker.tell(Answer(message.serial, self._catalogued(worker, message.message)))
+            return
         if message is not None:
             if message.session in self.sessions:
                 self.close_session(self.sessions[message.session][0], message.cause)
             return
         reason = f"{'the common' if worker.owner is self.everyone else 'your'} worker process ended: {worker.cause}"
         for session in worker.sessions.values():
-            self.close_session(session, reason)
+            is_guest = not worker.is_common and session.user is not worker.owner
+            self.close_session(session, "the worker process of the program's owner ended" if is_guest else reason)
         if worker.owner is not None:
+            if self.workers.of(worker.owner) is None or not worker.owner.home:
+                self.catalogue.reload(worker.owner, is_gone=self.users.get(worker.owner.name) is not worker.owner)
             worker.owner.loss = reason if any(worker.holding) else None
             worker.owner.deaths += not worker.was_stopped
+
+    def _catalogued(self, worker: Worker, message: Claim | Listed) -> TensorwireError | None:
+        owner = worker.owner
+        if owner is None or self.users.get(owner.name) is not owner:
+            return AuthenticationError("the token has been revoked")
+        try:
+            if isinstance(message, Claim):
+                self.catalogue.claim(owner, *message)
+            else:
+                self.catalogue.enter(owner, *message)
+        except TensorwireError as error:
+            return error.with_traceback(None)
+        return None
+
+    def _withdraw(self, program: Program) -> None:
+        """Once the requests that are under way have been answered."""
+
+        async def withdraw() -> None:
+            await asyncio.gather(*program.calls)
+            if worker := self.workers.of(owner):
+                worker.tell(Withdraw(program.name))
+            elif owner.home is not None and (found := on_disk.options_of(owner.home, program.name)) and found.shared:
+                on_disk.remove(owner.home, program.name)
+
+        owner = program.owner
+        del owner.programs[program.name]
+        self.workers.in_background(withdraw())
 
     async def _keep_house(self) -> None:
         tick = min(self.lease / 10, 0.25)

@@ -11,7 +11,7 @@ from tensorwire_server.service.ledger import Ledger
 from tensorwire_server.service.process import WorkerProcess
 from tensorwire_server.service.records import User, added
 from tensorwire_server.service.worker import Worker, wait_for
-from tensorwire_server.worker.messages import Adopt, Answer, Facts, Limits, Question, Repay, Start
+from tensorwire_server.worker.messages import Adopt, Answer, Borrow, Facts, Limits, Question, Repay, Start
 from tensorwire_shared.errors import UnavailableError
 from tensorwire_shared.places import Place
 
@@ -26,7 +26,7 @@ class Workers:
     ledger: Ledger
 
     def __init__(self, start: Start, memory_limit: int | None, on_event: Callable[[Worker, Any], None]) -> None:
-        """`on_event` is told of a broken session, and with None of a worker's end."""
+        """`on_event` is told of a broken session or a change of programs, and with None of a worker's end."""
         self.all: list[Worker] = []
         self.failures: dict[Place, str] = {}  # devices that no new worker can open
         self._start, self._memory_limit, self._on_event = start, memory_limit, on_event
@@ -107,7 +107,7 @@ class Workers:
 
     def _handle(self, worker: Worker, message: Any) -> None:
         match message:
-            case Question():
+            case Question(message=Borrow()):
                 self.in_background(self._lend(worker, message))
             case Repay(place, nbytes):
                 self.ledger.lent[worker][place] -= nbytes

@@ -1,10 +1,10 @@
-"""A user's stored programs on disk. Each file is a line of JSON with the name, and then what `Program.save` wrote."""
+"""A user's stored programs on disk. Each file is a line of JSON, and then what `Program.save` writes."""
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from tensorwire_server.store.drafts import Draft
 from tensorwire_server.store.home import Home, explained
@@ -15,20 +15,30 @@ from tensorwire_shared.limits import KIB
 _MAX_LINE_BYTES = 8 * KIB
 
 
+class Options(NamedTuple):
+    shared: bool = False
+    batch: str | None = None  # the size along which requests are joined
+
+
 def _path(home: Home, name: str) -> Path:
     return home.folder / "programs" / file_name(name)
 
 
-def has(home: Home | None, name: str) -> bool:
-    return home is not None and name.isprintable() and _path(home, name).is_file()
+def _described(path: Path) -> dict[str, Options]:
+    """Empty unless the file is there and its first line is whole."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        line = json.loads(file.readline(_MAX_LINE_BYTES))
+        return {str(line["name"]): Options(line.get("shared") is True, line.get("batch"))}
+    return {}
 
 
-def names(home: Home | None) -> list[str]:
-    found = []
-    for path in home.folder.glob("programs/*") if home else ():
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
-            found.append(str(json.loads(file.readline(_MAX_LINE_BYTES))["name"]))
-    return found
+def options_of(home: Home | None, name: str) -> Options | None:
+    return _described(_path(home, name)).get(name) if home is not None and name.isprintable() else None
+
+
+def listing(home: Home | None) -> dict[str, Options]:
+    paths = home.folder.glob("programs/*") if home else ()
+    return {name: options for path in paths for name, options in _described(path).items()}
 
 
 @contextlib.contextmanager
@@ -38,10 +48,11 @@ def reading(home: Home, name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def write(home: Home, name: str, data: bytes | bytearray) -> None:
-    label, line = f"the program {brief(name)}", json.dumps({"name": name}).encode() + b"\n"
-    with explained("write", label), Draft(home, _path(home, name), label, len(line) + len(data)) as draft:
-        draft.file.writelines([line, data])
+def write(home: Home, name: str, options: Options, pieces: Iterable[bytes | memoryview], size: int) -> None:
+    label, line = f"the program {brief(name)}", json.dumps({"name": name, **options._asdict()}).encode() + b"\n"
+    with explained("write", label), Draft(home, _path(home, name), label, len(line) + size) as draft:
+        draft.file.write(line)
+        draft.file.writelines(pieces)
         draft.commit()
 
 

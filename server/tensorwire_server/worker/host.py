@@ -1,5 +1,6 @@
 """A worker's main thread: it carries out the front process's messages, and leaves all long work to other threads."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -14,16 +15,19 @@ from tensorwire_server.compile.plans import Planner
 from tensorwire_server.runtime.accounts import Loan, Pool
 from tensorwire_server.runtime.executor import Executor
 from tensorwire_server.runtime.interpreter import Interpreter
+from tensorwire_server.runtime.memory import Cell
 from tensorwire_server.runtime.process import Process
 from tensorwire_server.runtime.programs import control_flow
 from tensorwire_server.runtime.shelves import Shelf
 from tensorwire_server.runtime.users import User
+from tensorwire_server.store.programs import Options
 from tensorwire_server.worker import messages, reports
 from tensorwire_server.worker.board import Board
 from tensorwire_server.worker.front import Front
 from tensorwire_server.worker.session import Session
 from tensorwire_server.worker.upkeep import Upkeep
-from tensorwire_shared.errors import OutOfMemoryError, TensorwireError
+from tensorwire_shared.errors import NotFoundError, OutOfMemoryError, TensorwireError
+from tensorwire_shared.instructions import Serve
 from tensorwire_shared.places import CPU, Place
 
 
@@ -34,13 +38,14 @@ class Host:
         self._front, self._board, self._heartbeat = front, board, start.heartbeat
         backends, gpu_problem = open_backends(start.places, start.dask, start.dask_chunk, start.aten, start.is_first)
         planner = Planner(backends, gpu_problem if start.is_first else start.gpu_problem, start.optimise, control_flow)
-        self._process = Process(planner, front.die, self._advice)
+        self._process = Process(planner, front.die, self._advice, self._serve)
         # Programs and request bodies are charged to the host, whether or not it is a place.
         self._pools = {place: Pool(place, self._borrow) for place in (CPU, *backends)}
         self._users: dict[str, User] = {}
         self._sessions: dict[str, Session] = {}  # the closed ones too, until they are freed
         self._owner = ""
-        self._counting = threading.Lock()
+        self._counting, self._loading = threading.Lock(), threading.Lock()
+        self._stored_programs: Any = None
         self._published, self._programs = Shelf(self._on_shelving), Shelf(self._on_shelving, for_programs=True)
         self._upkeep = Upkeep(front, self._process, self._pools, self._users, self._sessions)
 
@@ -79,6 +84,8 @@ class Host:
                 self._sessions[id].cancel(through)
             case messages.Attach(id, number) if descriptor is not None:
                 self._sessions[id].attach(number, _blocking(descriptor))
+            case messages.Withdraw(name):
+                start_thread(functools.partial(self._withdraw, name), "withdrawing")
             case messages.Rest() if descriptor is not None:
                 session, sock = self._sessions[message.session], _blocking(descriptor)
                 serve = functools.partial(self._rest.serve, self._stored, session, message, sock)
@@ -93,20 +100,30 @@ class Host:
             case messages.Unpublish(name):
                 self._published.remove(name)
             case messages.Load(name, path) if descriptor is not None:
-                # The operator's file is decoded through several copies, and only the last is charged.
-                with open(descriptor, "rb") as file, CEILING.lifted():
+                with open(descriptor, "rb") as file:
                     file.seek(0)
-                    self._stored.load(name, file.read(), path)
+                    self._stored.load(name, file, path, Options())
 
     @functools.cached_property
     def _rest(self) -> ModuleType:
         """Loaded on first need, since pydantic would add half to a worker's start."""
         return CEILING.load("tensorwire_server.worker.rest.requests")  # type: ignore[no-any-return]
 
-    @functools.cached_property
+    @property
     def _stored(self) -> Any:
-        owner = self._users[self._owner]
-        return self._rest.Programs(lambda: self._open("", owner, "request", None), owner)
+        with self._loading:
+            if self._stored_programs is None:
+                owner = self._users[self._owner]
+                open_session = functools.partial(self._open, "", owner, "request", None)
+                self._stored_programs = self._rest.Programs(open_session, owner, self._front.ask)
+        return self._stored_programs
+
+    def _serve(self, query: Serve, weights: dict[int, Cell]) -> None:
+        self._stored.store_cells(query, weights)
+
+    def _withdraw(self, name: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            self._stored.remove(name, only_if_shared=True)
 
     def _open(self, id: str, user: User, mode: str, label: memoryview | None) -> Session:
         shelf = self._published if mode == "batches" else self._programs

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tensorwire_server.store.home import Home
+from tensorwire_server.store.programs import Options
 from tensorwire_shared.errors import TensorwireError
 from tensorwire_shared.places import Place
 
@@ -94,6 +95,12 @@ class Load(NamedTuple):
     path: str
 
 
+class Withdraw(NamedTuple):
+    """Remove a shared program, whose name an admin has taken over."""
+
+    name: str
+
+
 class Probe(NamedTuple):
     """A question, answered by a `Pulse`."""
 
@@ -157,6 +164,20 @@ class Borrow(NamedTuple):
 class Repay(NamedTuple):
     place: Place
     nbytes: int
+
+
+class Claim(NamedTuple):
+    """A question before a program is stored, answered by the error that refuses it, or None. `Listed` follows."""
+
+    name: str
+    shared: bool
+
+
+class Listed(NamedTuple):
+    """A question. It says how the user's program of that name is served now, if there is one."""
+
+    name: str
+    options: Options | None
 
 
 class Holding(NamedTuple):
@@ -223,3 +244,5 @@ class ReplyHead(NamedTuple):
 
     media_type: str | None  # None if there is no body
     length: int
+    batch: int = 0  # the size of the run that this request led, if it did
+    headers: tuple[tuple[str, str], ...] = ()

@@ -131,6 +131,12 @@ class Session:
                 raise SessionLostError("the session is closed")
             return self._run(instructions, settles=True)
 
+    def hold(self, id: int, cell: Cell) -> None:
+        with self._lock:
+            if self.closed:
+                raise SessionLostError("the session is closed")
+            self.interpreter.cells[id] = cell
+
     def _run(self, instructions: Sequence[Any], settles: bool = False) -> Outcome:
         self.queued = len(instructions)
         try:

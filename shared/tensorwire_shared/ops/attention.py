@@ -14,9 +14,9 @@ from tensorwire_shared.ops.shapes import (
     check_rank,
     check_shape,
     chosen,
-    known,
     promoted,
     resized,
+    stated,
 )
 from tensorwire_shared.registry import FLAG, GRADIENTS, Param, Result, op
 from tensorwire_shared.specs import WEAK, Spec, spec_of
@@ -52,8 +52,8 @@ def _attention_weights(query: Spec, key: Spec, mask: Spec | None = None, **attrs
 def _with_every_head(query: Spec, key: Spec, value: Spec) -> tuple[Spec, Spec]:
     for spec in query, key, value:
         check_rank(spec, 3, what="with enable_gqa, each of the query, key and value")
-    heads, shared, values = known((query.shape[-3], key.shape[-3], value.shape[-3]), "enable_gqa")
-    if not shared or heads % shared or values != shared:
+    heads, shared, values = stated((query.shape[-3], key.shape[-3], value.shape[-3]), "enable_gqa")
+    if shared == 0 or not agree(heads % shared, 0) or not agree(values, shared):
         raise InvalidArgumentError(f"{heads} query heads cannot share {shared} key and {values} value heads evenly")
     return key.shaped(resized(key.shape, -3, heads)), value.shaped(resized(value.shape, -3, heads))
 

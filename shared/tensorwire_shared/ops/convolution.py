@@ -6,7 +6,7 @@ from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops import images
 from tensorwire_shared.ops.images import Sizes, per_axis
-from tensorwire_shared.ops.shapes import agree, check_kind, check_rank, check_shape, chosen, known, promoted
+from tensorwire_shared.ops.shapes import agree, check_kind, check_rank, check_shape, chosen, promoted, stated
 from tensorwire_shared.registry import FLAG, GRADIENTS, Param, op
 from tensorwire_shared.specs import Shape, Spec, spec_of
 
@@ -24,10 +24,10 @@ def _transposed_size(size: Shape, taps: Sizes, extra: Sizes, stride: Sizes, padd
         per_axis(dilation, rank, "dilation", 1),
     )
     for n, count, more, step, margin, gap in zip(size, *geometry):
-        if more >= max(step, gap):
+        if more >= step and more >= gap:
             raise InvalidArgumentError(f"output_padding {extra} must be less than the stride or the dilation")
         grown = None if n is None else (n - 1) * step - 2 * margin + gap * (count - 1) + more + 1
-        if grown is not None and min(n, grown) < 1:
+        if grown is not None and (n < 1 or grown < 1):
             raise InvalidArgumentError(f"a size of {n} would become {grown}, and both must be at least 1")
         sizes.append(grown)
     return tuple(sizes)
@@ -54,9 +54,9 @@ def _convolution(
     check_kind(x, "fc")
     check_rank(weight, x.ndim, x.ndim, "the weight")
     _, channels, *size = images.channels_first(x, layout)
-    whole, per_group, *taps = known(weight.shape, "the weight")
+    whole, per_group, *taps = stated(weight.shape, "the weight")
     inputs, outputs = (whole, per_group * groups) if transposed else (per_group * groups, whole)
-    if groups < 1 or whole % groups or not agree(channels, inputs):
+    if groups < 1 or not agree(whole % groups, 0) or not agree(channels, inputs):
         raise InvalidArgumentError(
             f"a weight of shape {weight.shape} in {groups} groups does not fit {channels} channels"
         )
@@ -64,7 +64,7 @@ def _convolution(
         check_shape(bias, (outputs,), "the bias")
     if transposed:
         counts = _transposed_size(tuple(size), tuple(taps), output_padding, **geometry)
-    elif any(per_axis(output_padding, len(size), "output_padding")):
+    elif any(more > 0 for more in per_axis(output_padding, len(size), "output_padding")):
         raise InvalidArgumentError("only a transposed convolution has output_padding")
     else:
         counts = images.window_counts(tuple(size), tuple(taps), **geometry)

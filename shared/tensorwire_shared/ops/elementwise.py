@@ -9,7 +9,7 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from tensorwire_shared.ops.shapes import broadcast, check_kind, promoted
+from tensorwire_shared.ops.shapes import broadcast, check_kind, is_fixed, promoted
 from tensorwire_shared.registry import FLAG, Param, Result, op
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import Spec
@@ -131,6 +131,8 @@ def _astype(x: Spec, *, dtype: DType) -> Result:
 def _increment(x: Spec, *, value: Scalar | Spec) -> Result:
     if x.kind == "b":
         raise InvalidTypeError("a bool tensor cannot be incremented")
+    if not is_fixed(value):
+        return x.shape, x.dtype
     if dtypes.KIND[value.dtype] == "c" and x.kind != "c":
         raise InvalidTypeError(f"a complex step cannot be added to {x.dtype}")
     if isinstance(value, Spec):

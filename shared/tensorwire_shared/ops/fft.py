@@ -3,7 +3,7 @@
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
-from tensorwire_shared.ops.shapes import check_kind, known, normal_axes
+from tensorwire_shared.ops.shapes import check_kind, normal_axes, stated
 from tensorwire_shared.registry import AXES, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec
 
@@ -18,7 +18,7 @@ Sizes = tuple[int, ...] | None
 def transform_sizes(name: str, shape: Shape, s: Sizes, axes: Sizes) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The number of points of each transform, and their axes. A size of -1 is the input's."""
     axes = normal_axes(tuple(range(-len(s), 0)) if axes is None and s is not None else axes, len(shape))
-    given = known(tuple(shape[axis] for axis in axes), "a transform")
+    given = stated(tuple(shape[axis] for axis in axes), "a transform")
     if s is None:
         s = (*given[:-1], 2 * (given[-1] - 1)) if name == "irfftn" and axes else given
     elif len(s) == len(axes):

@@ -21,7 +21,7 @@ _POOL = {"kernel_size": Param(AttrKind.INT64S), "stride": Param(AttrKind.INT64S,
 
 
 def per_axis(sizes: Sizes, rank: int, name: str = "a size", least: int = 0) -> Sizes:
-    if len(sizes) not in (1, rank) or min(sizes) < least:
+    if len(sizes) not in (1, rank) or any(size < least for size in sizes):
         count = ("one integer", "one or two integers", "one or three integers")[rank - 1]
         raise InvalidArgumentError(f"{name} must be {count} of at least {least}, not {sizes}")
     return sizes * rank if len(sizes) == 1 else sizes

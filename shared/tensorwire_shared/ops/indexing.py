@@ -6,13 +6,15 @@ from typing import Any
 from tensorwire_shared.attributes import ELLIPSIS, OPERAND, AttrKind
 from tensorwire_shared.binding import bind
 from tensorwire_shared.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
-from tensorwire_shared.ops.shapes import broadcast, check_broadcasts_to, normal_axis, resized
+from tensorwire_shared.formulas import if_negative, larger, smaller
+from tensorwire_shared.ops.shapes import broadcast, check_broadcasts_to, is_fixed, normal_axis, resized
 from tensorwire_shared.registry import AXIS, Param, Result, op
-from tensorwire_shared.specs import Shape, Spec
+from tensorwire_shared.specs import Shape, Size, Spec
 
 WRITABLE_VIEWS = frozenset(("getitem", "reshape", "permute_dims", "real", "imag"))
 _INDEX = Param(AttrKind.INDEX)
 Index = tuple[Any, ...]
+_FAR = 1 << 62  # past the end of any axis
 
 
 def out_of_range(position: int, axis: int, size: int) -> InvalidIndexError:
@@ -38,6 +40,26 @@ def _check_positions(spec: Spec) -> None:
         raise InvalidIndexError(f"indices must be integers, not {spec.dtype}")
 
 
+def _slice_length(size: Size, start: Size, stop: Size, step: Size) -> Size:
+    step = 1 if step is None else step
+    if is_fixed(size) and all(part is None or is_fixed(part) for part in (start, stop, step)):
+        return len(range(size)[start:stop:step])
+    if size is None:
+        return None
+
+    def position(bound: Size, default: Size, first: int) -> Size:
+        """As `slice.indices`, which keeps a bound from `first` to `size + first`."""
+        if bound is None:
+            return default
+        if is_fixed(bound) and abs(bound) >= _FAR:
+            return first if bound < 0 else size + first
+        return if_negative(bound, larger(bound + size, first), smaller(bound, size + first))
+
+    forth = 0 if step <= 0 else larger(0, position(stop, size, 0) - position(start, 0, 0))
+    back = 0 if step >= 0 else larger(0, position(start, size - 1, -1) - position(stop, -1, -1))
+    return (if_negative(step, back, forth) + abs(step) - 1) // abs(step)
+
+
 def selected(shape: Shape, index: Index, operands: Sequence[Spec]) -> Shape:
     if index.count(OPERAND) != len(operands):
         raise InvalidIndexError(f"the index takes {index.count(OPERAND)} operands, not {len(operands)}")
@@ -56,9 +78,9 @@ def selected(shape: Shape, index: Index, operands: Sequence[Spec]) -> Shape:
         elif isinstance(entry, tuple):
             if entry[2] == 0:
                 raise InvalidArgumentError("a slice's step cannot be zero")
-            result.append(None if shape[axis] is None else len(range(shape[axis])[slice(*entry)]))
+            result.append(_slice_length(shape[axis], *entry))
         else:
-            if entry != OPERAND and shape[axis] is not None and not -shape[axis] <= entry < shape[axis]:
+            if entry != OPERAND and shape[axis] is not None and (entry < -shape[axis] or entry >= shape[axis]):
                 raise out_of_range(entry, axis, shape[axis])
             first_pick = first_pick if picks else len(result)
             picks.append(position)

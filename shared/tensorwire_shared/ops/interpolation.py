@@ -7,9 +7,9 @@ from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops import images
 from tensorwire_shared.ops.images import Sizes
-from tensorwire_shared.ops.shapes import check_kind, check_rank, check_shape
+from tensorwire_shared.ops.shapes import check_kind, check_rank, check_shape, is_fixed
 from tensorwire_shared.registry import FLAG, Param, op
-from tensorwire_shared.specs import Shape, Spec, spec_of
+from tensorwire_shared.specs import Shape, Size, Spec, spec_of
 
 KEEP = -1  # in `size`, for an axis that stays as it is
 _RESIZE = {
@@ -33,7 +33,15 @@ def _new_size(old: Shape, size: Sizes | None, scale_factor: tuple[float, ...] | 
         return tuple(n if new == KEEP else new for n, new in zip(old, size))
     if not all(0 < factor < 2.0**63 for factor in given):
         raise InvalidArgumentError(f"scale_factor must be positive and finite, not {given}")
-    return tuple(None if n is None else math.floor(n * factor) for n, factor in zip(old, given))
+    return tuple(map(_scaled, old, given))
+
+
+def _scaled(size: Size, factor: float) -> Size:
+    """A formula must give what the product in floats would, so only a factor with few bits leaves one."""
+    if is_fixed(size):
+        return math.floor(size * factor)
+    numerator, denominator = float(factor).as_integer_ratio()
+    return None if size is None or numerator >= 1 << 16 else size * numerator // denominator
 
 
 @op("interpolate", "Resize the axes of (N, C, ...) after the first two. A size of -1 keeps its axis.", _RESIZE)

@@ -9,7 +9,7 @@ from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, LimitError, LinAlgError, brief
-from tensorwire_shared.ops.shapes import agree, broadcast, check_broadcasts_to, check_rank, promoted
+from tensorwire_shared.ops.shapes import agree, broadcast, check_broadcasts_to, check_rank, least, promoted
 from tensorwire_shared.registry import FLAG, Param, Result, op
 from tensorwire_shared.specs import Shape, Spec
 
@@ -35,7 +35,7 @@ def _sizes(x: Spec) -> tuple[Shape, Any, Any, Any]:
     """The batch shape, the rows, the columns, and the smaller of those."""
     check_rank(x, 2, what="a matrix")
     rows, columns = x.shape[-2:]
-    return x.shape[:-2], rows, columns, None if None in (rows, columns) else min(rows, columns)
+    return x.shape[:-2], rows, columns, least(rows, columns)
 
 
 @op("inv", "The inverse of each matrix.")

@@ -6,11 +6,13 @@ from typing import Any
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.formulas import exact_quotient, larger, smaller
 from tensorwire_shared.ops.shapes import (
     agree,
     check_broadcasts_to,
     check_kind,
     check_rank,
+    is_fixed,
     normal_axes,
     normal_axis,
     product,
@@ -55,14 +57,16 @@ def _bitcast(x: Spec, *, dtype: dtypes.DType) -> Result:
     check_rank(x, 1, 1)
     if x.nbytes % dtype.itemsize:
         raise InvalidArgumentError(f"{x.nbytes} bytes are no whole number of elements of {dtype}")
-    return (x.nbytes // dtype.itemsize if x.known else None,), dtype
+    return (None if x.shape[0] is None else x.shape[0] * x.dtype.itemsize // dtype.itemsize,), dtype
 
 
 @op("reshape", "The same elements in another shape. One size may be -1.", {"shape": SHAPE}, moves_data=True)
 def _reshape(x: Spec, *, shape: Shape) -> Result:
     size, rest = product(x.shape), math.prod(n for n in shape if n != -1)
-    if shape.count(-1) == 1 and rest > 0 and (size is None or size % rest == 0):
-        return tuple((None if size is None else size // rest) if n == -1 else n for n in shape), x.dtype
+    if shape.count(-1) == 1 and not rest <= 0 and (size is None or agree(size % rest, 0)):
+        quotient = None if size is None else exact_quotient(size, rest)
+        quotient = size // rest if size is not None and quotient is None else quotient
+        return tuple(quotient if n == -1 else n for n in shape), x.dtype
     if -1 in shape or not agree(size, rest):
         raise InvalidArgumentError(f"shape {x.shape} cannot become {shape}")
     return shape, x.dtype
@@ -98,7 +102,7 @@ def _common_shape(shapes: list[Shape], tensors: tuple[Spec, ...]) -> Shape:
     for shape, spec in zip(shapes, tensors):
         if not shapes_agree(common, shape):
             raise InvalidArgumentError(f"shapes {tensors[0].shape} and {spec.shape} cannot be joined")
-        common = tuple(m if n is None else n for n, m in zip(common, shape))
+        common = tuple(m if n is None or is_fixed(m) else n for n, m in zip(common, shape))
     return common
 
 
@@ -160,9 +164,10 @@ def _repeat_positions(counts: Spec, *, total: int) -> Result:
 def _pad(x: Spec, *, before: Shape, after: Shape, mode: str, value: Scalar) -> Result:
     if not len(before) == len(after) == x.ndim or any(width < 0 for width in before + after):
         raise InvalidArgumentError(f"needs two non-negative widths for each of {x.ndim} axes, not {before} and {after}")
-    if mode != "constant" and any(size == 0 and n + m for size, n, m in zip(x.shape, before, after)):
+    if mode != "constant" and any(size == 0 and n + m > 0 for size, n, m in zip(x.shape, before, after)):
         raise InvalidArgumentError(f"an axis of size 0 cannot be padded in mode {mode}")
-    Scalar(value, x.dtype)
+    if is_fixed(value):
+        Scalar(value, x.dtype)
     return tuple(map(total, zip(x.shape, before, after))), x.dtype
 
 
@@ -177,5 +182,6 @@ def _triangle(x: Spec, *, k: int) -> Result:
 def _diagonal(x: Spec, *, offset: int) -> Result:
     check_rank(x, 2)
     rows, columns = x.shape[-2:]
-    size = None if None in (rows, columns) else max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
-    return (*x.shape[:-2], size), x.dtype
+    if None in (rows, columns):
+        return (*x.shape[:-2], None), x.dtype
+    return (*x.shape[:-2], larger(0, smaller(rows + smaller(offset, 0), columns - larger(offset, 0)))), x.dtype

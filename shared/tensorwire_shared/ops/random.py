@@ -9,7 +9,7 @@ from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.dtypes import DType
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from tensorwire_shared.ops.creation import FLOAT_DTYPE
-from tensorwire_shared.ops.shapes import check_kind
+from tensorwire_shared.ops.shapes import check_kind, is_fixed
 from tensorwire_shared.registry import PLACE, SHAPE, Param, Result, op
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import WEAK, Shape, Spec
@@ -67,6 +67,8 @@ def _uniform(*key: Spec, shape: Shape, low: float, high: float, dtype: DType, **
 )
 def _integers(*key: Spec, shape: Shape, low: Scalar, high: Scalar, dtype: DType, **attrs: Any) -> Result:
     _check(key, dtype, "iu")
+    if not (is_fixed(low) and is_fixed(high)):
+        return shape, dtype
     first, stop = low.item(), high.item()
     if not isinstance(first, int) or not isinstance(stop, int):
         raise InvalidTypeError(f"low and high must be integers, not {first} and {stop}")
@@ -85,7 +87,8 @@ def _integers(*key: Spec, shape: Shape, low: Scalar, high: Scalar, dtype: DType,
 )
 def _permutation(*key: Spec, n: int, dtype: DType, **attrs: Any) -> Result:
     _check(key, dtype, "iu")
-    Scalar(max(n - 1, 0), dtype)
+    if is_fixed(n):
+        Scalar(max(n - 1, 0), dtype)
     return (n,), dtype
 
 

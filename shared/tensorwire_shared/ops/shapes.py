@@ -1,4 +1,4 @@
-"""Shape and dtype rules that the families share. A size of None is unknown, and is checked when it is known."""
+"""Shape and dtype rules that the families share. A size that is None or a formula is checked when it is known."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,19 +6,29 @@ from typing import Any
 
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import AxisError, InvalidArgumentError, InvalidTypeError, ProgramError
-from tensorwire_shared.specs import Shape, Spec
+from tensorwire_shared.formulas import Formula, broadcast_size, smaller
+from tensorwire_shared.specs import Shape, Size, Spec
 
 _KIND_NAMES = {"iu": "an integer", "f": "a real floating", "fc": "a floating", "biuf": "a real", "b": "a boolean"}
+
+
+def is_fixed(size: Size) -> bool:
+    return size is not None and type(size) is not Formula
 
 
 def broadcast(*shapes: Shape) -> Shape:
     result: list[Any] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1 or (result[axis] is None and size != 1):
-                result[axis] = size
-            elif size not in (1, None, result[axis]):
+            seen = result[axis]
+            if seen == 1 or size in (1, seen):
+                result[axis] = size if seen == 1 else seen
+            elif is_fixed(seen) and is_fixed(size):
                 raise InvalidArgumentError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together")
+            elif None in (seen, size):
+                result[axis] = next(filter(is_fixed, (seen, size)), None)
+            else:
+                result[axis] = broadcast_size(seen, size)
     return tuple(result)
 
 
@@ -27,8 +37,8 @@ def check_broadcasts_to(shape: Shape, target: Shape) -> None:
         raise InvalidArgumentError(f"shape {shape} cannot be broadcast to {target}")
 
 
-def agree(first: int | None, second: int | None) -> bool:
-    return first is None or second is None or first == second
+def agree(first: Size, second: Size) -> bool:
+    return first == second or not (is_fixed(first) and is_fixed(second))
 
 
 def shapes_agree(first: Shape, second: Shape) -> bool:
@@ -50,7 +60,7 @@ def normal_axes(axes: Sequence[int] | None, ndim: int) -> tuple[int, ...]:
     return normal
 
 
-def resized(shape: Shape, axis: int, size: int | None) -> Shape:
+def resized(shape: Shape, axis: int, size: Size) -> Shape:
     axis = normal_axis(axis, len(shape))
     return (*shape[:axis], size, *shape[axis + 1 :])
 
@@ -65,9 +75,23 @@ def total(sizes: Iterable[Any]) -> Any:
     return None if None in sizes else sum(sizes)
 
 
-def known(shape: Shape, who: str) -> tuple[int, ...]:
+def least(first: Size, second: Size) -> Size:
+    return None if None in (first, second) else smaller(first, second)
+
+
+def stated(shape: Shape, who: str) -> Shape:
+    """Numbers or formulas."""
     if None in shape:
-        raise ProgramError(f"{who} needs every size of {shape} as a number, and one is None until the program runs")
+        raise ProgramError(
+            f"{who} needs every size of {shape} as a number, and one is None until the program runs; "
+            'give it a name, as in static.data("x", ("batch", 3))'
+        )
+    return shape
+
+
+def known(shape: Shape, who: str) -> tuple[int, ...]:
+    if not all(map(is_fixed, shape)):
+        raise ProgramError(f"{who} needs every size of {shape} as a number, and one is open until the program runs")
     return shape
 
 
@@ -94,7 +118,7 @@ def chosen(results: Sequence[Spec], gradients: Sequence[bool]) -> list[Spec]:
     return [spec for spec, is_wanted in zip(results, gradients) if is_wanted]
 
 
-def check_rank(spec: Spec, least: int, most: int | None = None, what: str = "the input") -> None:
-    if spec.ndim < least or (most is not None and spec.ndim > most):
-        wanted = f"at least {least}" if most is None else " to ".join(map(str, sorted({least, most})))
+def check_rank(spec: Spec, fewest: int, most: int | None = None, what: str = "the input") -> None:
+    if spec.ndim < fewest or (most is not None and spec.ndim > most):
+        wanted = f"at least {fewest}" if most is None else " to ".join(map(str, sorted({fewest, most})))
         raise InvalidArgumentError(f"{what} must have {wanted} axes, but its shape is {spec.shape}")

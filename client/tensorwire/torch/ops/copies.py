@@ -32,10 +32,11 @@ def download(value: Value) -> Tensor:
 
 
 def upload(x: Tensor, near: Value) -> Value:
-    session: Any = near.owner.session if isinstance(near.owner, Graph) else near.owner
+    owner: Any = near.owner
     spec = spec_of(tuple(x.shape), ours(x.dtype), near.spec.place)
+    array = castable(foreign.from_torch(x), spec.dtype)
     with torch_errors():
-        return transfer.upload_ahead(session, castable(foreign.from_torch(x), spec.dtype), spec)
+        return owner.constant(array, spec) if isinstance(owner, Graph) else transfer.upload_ahead(owner, array, spec)
 
 
 @translates("_local_scalar_dense")

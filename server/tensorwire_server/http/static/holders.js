@@ -56,6 +56,7 @@ function workerLosses(pid) {
 }
 
 const field = (title, name, kind) => ({ title, kind, value: (row) => row[name] });
+const mean = (title, name, text) => ({ title, kind: "number", value: (row) => row[name] ?? 0, text: (n) => (n ? text(n) : "") });
 const USER = field("User", "user");
 const TENSORS = field("Tensors", "tensors", "number");
 const AGE = { ...field("Age", "age", "number"), text: age };
@@ -99,7 +100,21 @@ const tables = {
     },
   }),
   published: new Table($("#published"), { ...NAMES, whenEmpty: "Nothing is published." }),
-  programs: new Table($("#programs"), { ...NAMES, whenEmpty: "No programs are stored." }),
+  programs: new Table($("#programs"), {
+    ...NAMES,
+    whenEmpty: "No programs are stored.",
+    columns: [
+      { ...field("Name", "name", "name"), note: (program) => (program.shared ? "shared" : "") },
+      USER,
+      AGE,
+      TENSORS,
+      field("Requests", "requests", "number"),
+      field("Errors", "errors", "number"),
+      mean("Mean latency", "latency", (seconds) => `${(1000 * seconds).toFixed(1)} ms`),
+      mean("Mean batch", "batch_size", (rows) => rows.toFixed(1)),
+      MEMORY,
+    ],
+  }),
   workers: new Table($("#workers"), {
     key: (worker) => worker.pid,
     whenEmpty: "No workers are running.",

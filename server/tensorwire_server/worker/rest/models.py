@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from tensorwire_server.worker.rest.bodies import JSON
-from tensorwire_server.worker.rest.values import number
+from tensorwire_server.worker.rest.values import number, whole
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import NotFoundError, brief
 from tensorwire_shared.limits import MAX_RANK
@@ -26,7 +26,8 @@ from tensorwire_shared.wire import MSGPACK
 DTypeName = Annotated[str, WithJsonSchema({"type": "string", "enum": list(dtypes.BY_NAME)})]
 _NotFinite = Literal["NaN", "Infinity", "-Infinity"]
 PlaceName = Annotated[str, Field(examples=["cpu", "gpu:0"])]
-Sizes = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=MAX_RANK)]
+Size = Annotated[StrictInt, Field(ge=0, lt=1 << 63), BeforeValidator(whole)]
+Sizes = Annotated[list[Size], Field(max_length=MAX_RANK)]
 Data = Annotated[
     Any,
     WithJsonSchema({"anyOf": [{"type": "array", "items": {}}, {"type": ["number", "string", "boolean"]}]}),
@@ -112,7 +113,7 @@ class SelectedRows(Inline):
     model_config = ConfigDict(json_schema_extra={"examples": [{"rows": [7], "value": [[0.5, 1.5]], "height": 10}]})
     rows: Part
     value: Part
-    height: Annotated[StrictInt, Field(ge=0, lt=1 << 63)]
+    height: Size
 
 
 Input = Annotated[
@@ -195,6 +196,7 @@ class Declared(BaseModel):
 
     dtype: str | None = None
     shape: list[int | None] | None = None
+    sizes: list[int | str | None] | None = Field(None, description="The shape with its named sizes, if it has any.")
     items: list["Declared"] | None = None
     rows: "Declared | None" = None
     value: "Declared | None" = None
@@ -203,6 +205,8 @@ class Declared(BaseModel):
 
 class ProgramReply(BaseModel):
     name: str
+    shared: bool
+    batch: str | None
     inputs: dict[str, Declared]
     outputs: dict[str, Declared]
 
@@ -257,7 +261,7 @@ class Info(BaseModel):
     gpu_problem: str | None = Field(description="Why no GPU is among the places.")
     lease: float = Field(description="Seconds without a request after which a session is closed.")
     max_lease: float = Field(description="The longest that a session may ask for.")
-    features: list[str] = Field(description="Any of resume, files and cache.")
+    features: list[str] = Field(description="Any of resume, serve, files and cache.")
     heartbeat: float = Field(description="Seconds that a client should leave between heartbeats.")
     limits: dict[str, int]
 
@@ -305,7 +309,7 @@ class Error(BaseModel):
     error: ErrorDetail
 
 
-REQUEST_MODELS = (OpRequest, CopyRequest, SessionRequest, CancelRequest, RunRequest)
+REQUEST_MODELS: tuple[type[BaseModel], ...] = (OpRequest, CopyRequest, SessionRequest, CancelRequest, RunRequest)
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 

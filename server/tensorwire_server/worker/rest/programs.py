@@ -1,4 +1,4 @@
-"""Saved programs, served by name. Each run starts from the saved weights and keeps nothing.
+"""A user's stored programs, by name.
 
 For each place that a program has run on, its definition and its weights there are a bundle on the shelf for programs.
 With a data folder, a program is kept there too, and a new worker loads it on first need.
@@ -6,175 +6,154 @@ With a data folder, a program is kept there too, and a new worker loads it on fi
 
 import contextlib
 import itertools
-import secrets
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from tensorwire_server.runtime.memory import Cell
 from tensorwire_server.runtime.users import User
 from tensorwire_server.store import programs as on_disk
+from tensorwire_server.store.programs import Options
+from tensorwire_server.worker.messages import Claim, Listed
 from tensorwire_server.worker.rest import models
-from tensorwire_server.worker.rest.workspace import Held, Workspace, joined
+from tensorwire_server.worker.rest.batching import Batcher
+from tensorwire_server.worker.rest.served import Order, Served
+from tensorwire_server.worker.rest.workspace import Held, Workspace
 from tensorwire_server.worker.session import Session
-from tensorwire_shared.binding import bind
-from tensorwire_shared.blocks import prune
+from tensorwire_shared import program_file
 from tensorwire_shared.calls import Call
-from tensorwire_shared.errors import LimitError, ProgramError, TensorwireError, brief
-from tensorwire_shared.instructions import Define, Lookup, Publish, Unpack, Unpublish
-from tensorwire_shared.limits import MAX_NAMES
+from tensorwire_shared.errors import ProgramError, ProtocolError, brief
+from tensorwire_shared.instructions import Define, Lookup, Publish, Serve, Unpack, Unpublish
+from tensorwire_shared.limits import check_program_name
 from tensorwire_shared.places import Place
-from tensorwire_shared.program_file import SavedProgram, Slot, check_feed, check_host_feed, decode
-from tensorwire_shared.specs import Spec
-from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY
+from tensorwire_shared.program_file import Readable, SavedProgram
 
 
-class Served:
-    """What a request needs to know of a program."""
+class Entry(NamedTuple):
+    served: Served
+    batcher: Batcher | None
 
-    def __init__(self, name: str, saved: SavedProgram) -> None:
-        self.name, self.weights = name, list(saved.weights)
-        self.block, self.feeds, self.outputs, self.key = saved.block, saved.feeds, saved.outputs, saved.key
-        wanted = [var for slot in self.outputs.values() for var in slot.variables]
-        self.specs = bind(self.block, list(self.block.params.values()), None, results=wanted).specs
-        self.bundles: dict[Place, str] = {}  # their names on the shelf
 
-    def describe(self) -> dict[str, Any]:
-        def declared(slot: Slot) -> dict[str, Any]:
-            parts = [{"dtype": self.specs[var].wire[0], "shape": self.specs[var].shape} for var in slot.variables]
-            if slot.kind == SELECTED_ROWS:
-                return {"rows": parts[0], "value": parts[1], "height": slot.height}
-            return parts[0] if slot.kind == DENSE else {"items": parts}
+class Lease(NamedTuple):
+    """A program, held for one request, which therefore outlasts its being replaced."""
 
-        inputs, outputs = ({key: declared(slot) for key, slot in slots.items()} for slots in (self.feeds, self.outputs))
-        return {"name": self.name, "inputs": inputs, "outputs": outputs}
+    served: Served
+    batcher: Batcher | None
+    bundle: int
 
-    def run(self, workspace: Workspace, wanted: models.RunRequest, place: Place, ids: list[int]) -> dict[str, Held]:
-        """`ids` are those of the definition, and then of the weights."""
-        fetch = list(self.outputs) if wanted.fetch is None else wanted.fetch
-        for names, known, what in (wanted.feed, self.feeds, "input"), (fetch, self.outputs, "output"):
-            for name in set(names) - known.keys():
-                raise ProgramError(f"the program has no {what} {brief(name)}; it has {', '.join(known) or 'none'}")
-        slots = {name: self.outputs[name] for name in fetch}
-        results = [var for slot in slots.values() for var in slot.variables]
-        needed = prune(self.block.ops, results)[1]
-        operands: dict[int, Any] = dict(zip(self.key, [(secrets.randbits(63),), (0,)]))
-        for name, slot in self.feeds.items():
-            if name in wanted.feed:
-                operands.update(zip(slot.variables, self._fed(workspace, name, slot, wanted.feed[name], place).ids))
-            elif not needed.isdisjoint(slot.variables):
-                raise ProgramError(f"the feed {name!r} is missing")
-        operands.update(zip(self.weights, ids[1:]))
-        call = Call("run", {"inputs": list(operands), "outputs": results, "place": place})
-        parts = iter(workspace.launch(call, [ids[0], *operands.values()], len(results)) if results else ())
-        return {
-            name: joined([next(parts) for _ in slot.variables], slot.kind, slot.height) for name, slot in slots.items()
-        }
-
-    def _fed(self, workspace: Workspace, name: str, slot: Slot, given: Any, place: Place) -> Held:
-        declared: list[Spec] = [self.specs[var] for var in slot.variables]
-        if slot.kind == TENSOR_ARRAY and isinstance(given, list):
-            given = models.TensorArray(items=given)
-        try:
-            held = workspace.take(given, place, declared[-1].dtype if declared else None)
-        except TensorwireError as error:
-            raise type(error)(f"the feed {name!r}: {error}") from None
-        if (held.kind, len(held.ids), held.height) != (slot.kind, len(slot.variables), slot.height):
-            size = {SELECTED_ROWS: f" of height {slot.height}", TENSOR_ARRAY: f" of {len(declared)} items", DENSE: ""}
-            raise ProgramError(f"the feed {name!r} must be a {slot.kind}{size[slot.kind]}")
-        parts = []
-        for want, part in zip(declared, held.parts()):
-            if part.specs[0].dtype != want.dtype:
-                check_host_feed(name, want, workspace.array(part))
-                (part,) = workspace.apply("astype", [part], {"dtype": want.dtype})
-            check_feed(name, want, part.specs[0].shape, part.specs[0].dtype)
-            retag = want.layout is not part.specs[0].layout
-            parts += workspace.apply("set_layout", [part], {"layout": want.layout.value}) if retag else [part]
-        return joined(parts, held.kind, held.height)
+    def run(self, workspace: Workspace, order: Order) -> tuple[dict[str, Held], int]:
+        """The outputs, and the size of the batch if this request ran one."""
+        if self.batcher is None:
+            return self.served.launch(workspace, self.bundle, order), 1
+        return self.batcher.run(workspace, self.bundle, order)
 
 
 class Programs:
-    def __init__(self, open_session: Callable[[], Session], owner: User) -> None:
+    def __init__(self, open_session: Callable[[], Session], owner: User, ask_front: Callable[[Any], Any]) -> None:
         """`open_session` gives one of the programs' owner, to whom their weights are charged whoever runs them."""
-        self._open_session, self._owner = open_session, owner
-        self._served: dict[str, Served] = {}
+        self._open_session, self._owner, self._ask_front = open_session, owner, ask_front
+        self._entries: dict[str, Entry] = {}
         self._serials = itertools.count()
         self._lock = threading.RLock()  # held while a program and its bundles may disagree
         self._changing = threading.Lock()  # held while a program and its file may, which does not hold up a run
 
-    def names(self) -> list[str]:
-        return list({*self._served, *on_disk.names(self._owner.home)})
-
-    def find(self, name: str) -> Served:
+    def find(self, name: str, is_guest: bool = False) -> Entry:
         with self._lock:
             home = self._owner.home
-            if name not in self._served and home is not None and on_disk.has(home, name):
+            if name not in self._entries and home is not None and (options := on_disk.options_of(home, name)):
                 with on_disk.reading(home, name) as file:
-                    self.load(name, file.read(), f"the stored program {brief(name)}")
-            if name not in self._served:
+                    self.load(name, file, f"the stored program {brief(name)}", options)
+            entry = self._entries.get(name)
+            if entry is None or (is_guest and not entry.served.options.shared):
                 raise models.missing_program(name)
-            return self._served[name]
+            return entry
 
-    def load(self, name: str, data: bytes, source: str) -> None:
-        with self._owners_workspace() as workspace:
-            self._install(workspace, *self._define(workspace, name, data, source))
-
-    def store(self, workspace: Workspace, name: str, data: bytes | bytearray) -> Served:
-        if len(names := self.names()) >= MAX_NAMES and name not in names:
-            raise LimitError(f"a user may store {MAX_NAMES:,} programs")
-        served, ids = self._define(workspace, name, data, "the body")
-        with self._changing:
-            self._shelve(workspace, served, workspace.place(None), ids)
-            try:
-                if self._owner.home is not None:
-                    on_disk.write(self._owner.home, name, data)
-            except BaseException:
-                self._unshelve(served)
-                raise
-            self._swap(served)
-        return served
-
-    def remove(self, name: str) -> None:
-        with self._changing, self._lock:
-            home = self._owner.home
-            if home is not None and on_disk.has(home, name):
-                on_disk.remove(home, name)
-            elif name not in self._served:
-                raise models.missing_program(name)
-            if name in self._served:
-                self._unshelve(self._served.pop(name))
-
-    def _define(
-        self, workspace: Workspace, name: str, data: bytes | bytearray, source: str
-    ) -> tuple[Served, list[int]]:
-        saved = decode(data, source)
-        served, home, ids = Served(name, saved), workspace.place(None), [workspace.new_id()]
-        workspace.ask(Define(ids[0], served.block.packed))
-        for var in served.weights:
-            ids += workspace.put(served.specs[var].at(home), saved.weights.pop(var).tobytes()).ids
-        return served, ids
-
-    def _install(self, workspace: Workspace, served: Served, ids: list[int]) -> None:
-        self._shelve(workspace, served, workspace.place(None), ids)
-        self._swap(served)
-
-    def _swap(self, served: Served) -> None:
+    def lease(self, workspace: Workspace, name: str, place: Place, is_guest: bool) -> Lease:
         with self._lock:
-            replaced, self._served[served.name] = self._served.get(served.name), served
-            if replaced is not None:
-                self._unshelve(replaced)
-
-    def run(self, workspace: Workspace, name: str, wanted: models.RunRequest) -> dict[str, Held]:
-        place = workspace.place(wanted.place)
-        with self._lock:
-            served = self.find(name)
+            served, batcher = self.find(name, is_guest)
             if place not in served.bundles:
                 self._copy(served, place)
-            ids = _unpack(workspace, served.bundles[place])
-        return served.run(workspace, wanted, place, ids)
+            ticket = workspace.new_id()
+            workspace.ask(Lookup(ticket, served.bundles[place]))
+        return Lease(served, batcher, ticket)
+
+    def load(self, name: str, file: Readable, source: str, options: Options) -> None:
+        with self._owners_workspace() as workspace:
+            self._swap(self._shelved(workspace, name, _read(workspace, file, source), options))
+
+    def store_file(self, workspace: Workspace, name: str, file: Readable, options: Options) -> Served:
+        return self._store(workspace, name, _read(workspace, file, "the body"), options)
+
+    def store_cells(self, query: Serve, weights: dict[int, Cell]) -> Served:
+        """For weights that are on the server already."""
+        if type(query.head) is not bytes or type(query.shared) is not bool or not isinstance(query.batch, str | None):
+            raise ProtocolError("serve takes a name, a bin, the weights, a truth value, and a name or nil")
+        saved = program_file.from_head(query.head, dict(weights))
+        with self._owners_workspace() as workspace:
+            place = workspace.place(None)
+            for var, cell in weights.items():
+                declared, held = saved.block.params[var], workspace.hold(cell)
+                if (cell.spec.shape, cell.spec.dtype) != (declared.shape, declared.dtype):
+                    raise ProgramError(f"a weight must be {declared}, not {cell.spec.at(None)}")
+                saved.weights[var] = held if cell.spec.place == place else workspace.map("copy_to", held, {}, place)
+            return self._store(workspace, check_program_name(query.name), saved, Options(query.shared, query.batch))
+
+    def _store(self, workspace: Workspace, name: str, saved: SavedProgram, options: Options) -> Served:
+        entry = self._shelved(workspace, name, saved, options)
+        with self._listed(name):
+            try:
+                if refusal := self._ask_front(Claim(name, options.shared)):
+                    raise refusal
+                if self._owner.home is not None:
+                    on_disk.write(self._owner.home, name, options, saved.pieces(workspace.pieces), saved.size_bound())
+            except BaseException:
+                self._unshelve(entry.served)
+                raise
+            self._swap(entry)
+        return entry.served
+
+    def remove(self, name: str, only_if_shared: bool = False) -> None:
+        with self._listed(name), self._lock:
+            options, home = self._options(name), self._owner.home
+            if options is None or (only_if_shared and not options.shared):
+                raise models.missing_program(name)
+            if home is not None and on_disk.options_of(home, name):
+                on_disk.remove(home, name)
+            if name in self._entries:
+                self._unshelve(self._entries.pop(name).served)
+
+    def _options(self, name: str) -> Options | None:
+        entry = self._entries.get(name)
+        return on_disk.options_of(self._owner.home, name) if entry is None else entry.served.options
+
+    @contextlib.contextmanager
+    def _listed(self, name: str) -> Iterator[None]:
+        """The front process knows of a change before its maker does."""
+        with self._changing:
+            try:
+                yield
+            finally:
+                self._ask_front(Listed(name, self._options(name)))
+
+    def _shelved(self, workspace: Workspace, name: str, saved: SavedProgram, options: Options) -> Entry:
+        served, definition = Served(name, saved, options), workspace.new_id()
+        entry = Entry(served, None if options.batch is None else Batcher(served, options.batch))
+        workspace.ask(Define(definition, served.block.packed))
+        ids = [definition, *(held.ids[0] for held in saved.weights.values())]
+        self._shelve(workspace, served, workspace.place(None), ids)
+        return entry
+
+    def _swap(self, entry: Entry) -> None:
+        with self._lock:
+            replaced, self._entries[entry.served.name] = self._entries.get(entry.served.name), entry
+            if replaced is not None:
+                self._unshelve(replaced.served)
 
     def _copy(self, served: Served, place: Place) -> None:
         with self._owners_workspace() as workspace:
-            definition, *weights = _unpack(workspace, served.bundles[workspace.place(None)])
+            ticket, (definition, *weights) = workspace.new_id(), [workspace.new_id() for _ in [0, *served.weights]]
+            workspace.ask(Lookup(ticket, served.bundles[workspace.place(None)]))
+            workspace.ask(Unpack(workspace.new_id(), ticket, (definition, *weights)))
             call = Call("copy_to", {"place": place})
             self._shelve(
                 workspace, served, place, [definition, *(workspace.launch(call, [id], 1)[0].ids[0] for id in weights)]
@@ -197,9 +176,6 @@ class Programs:
             yield workspace
 
 
-def _unpack(workspace: Workspace, bundle: str) -> list[int]:
-    ticket = workspace.new_id()
-    _, specs = workspace.ask(Lookup(ticket, bundle))
-    ids = [workspace.new_id() for _ in specs]
-    workspace.ask(Unpack(workspace.new_id(), ticket, tuple(ids)))
-    return ids
+def _read(workspace: Workspace, file: Readable, source: str) -> SavedProgram:
+    place = workspace.place(None)
+    return program_file.read(file, source, lambda spec, fill: workspace.receive(spec.at(place), fill))

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from pydantic import BaseModel, RootModel, ValidationError
 
+from tensorwire_server.store.programs import Options
 from tensorwire_server.worker import channel
 from tensorwire_server.worker.messages import ReplyHead, Rest
-from tensorwire_server.worker.rest import bodies, models, values
+from tensorwire_server.worker.rest import bodies, inference, models, values
 from tensorwire_server.worker.rest.programs import Programs
 from tensorwire_server.worker.rest.workspace import Held, Workspace, check_on
 from tensorwire_server.worker.session import Session
@@ -62,11 +63,43 @@ def _for_caller(session: Session, error: Exception) -> TensorwireError:
     return session.executor.translate(error, "the request")
 
 
+def _next_length(sock: socket.socket) -> int:
+    return channel.LENGTH.unpack(channel.read_exactly(sock, channel.LENGTH.size))[0]  # type: ignore[no-any-return]
+
+
+class _Stream:
+    """A body of any size, as a file."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket, self._left, self._has_ended = sock, 0, False
+
+    def read(self, size: int) -> bytes:
+        if not self._left and not self._has_ended:
+            self._left = _next_length(self._socket)
+            self._has_ended = not self._left
+        data = channel.read_exactly(self._socket, min(size, self._left))
+        self._left -= len(data)
+        return data
+
+
+def _document(request: Rest, content: Any, batch: int = 0) -> Reply:
+    data, media_type = bodies.encode(content, request.wants_msgpack)
+    return Reply(ReplyHead(media_type, len(data), batch), [data])
+
+
+def _store_program(programs: Programs, session: Session, request: Rest, body: _Stream) -> Reply:
+    name, shared, batch = (request.arguments[key] for key in ("name", "shared", "batch"))
+    with Workspace.of(session).request() as workspace:
+        return _document(request, programs.store_file(workspace, name, body, Options(shared, batch)).describe())
+
+
 def _reply(programs: Programs, session: Session, request: Rest, sock: socket.socket) -> Reply:
     """Past its first MiB, the body counts against the user's host memory until the reply is ready."""
     tab, body, charged = session.executor.tabs[CPU], bytearray(), 0
     try:
-        while length := channel.LENGTH.unpack(channel.read_exactly(sock, channel.LENGTH.size))[0]:
+        if request.action == "store_program":
+            return _store_program(programs, session, request, _Stream(sock))
+        while length := _next_length(sock):
             if len(body) > MIB:
                 if not tab.reserve(length):
                     limit = format_size(tab.account.limit)
@@ -90,8 +123,7 @@ class _Actions:
         return bodies.parse(self._body, self._request.sends_msgpack, model)
 
     def _document(self, content: Any) -> Reply:
-        data, media_type = bodies.encode(content, self._request.wants_msgpack)
-        return Reply(ReplyHead(media_type, len(data)), [data])
+        return _document(self._request, content)
 
     def _with_data(self, held: Held) -> dict[str, Any]:
         return self._workspace.render(held, "bytes" if self._request.wants_msgpack else "list")
@@ -143,19 +175,33 @@ class _Actions:
         copy = workspace.map("copy_to", workspace.find(tensor), {"blocking": wanted.blocking}, place)
         return self._document(workspace.render_kept(copy))
 
-    def list_programs(self, others: list[str]) -> Reply:
-        return self._document({"programs": sorted({*others, *self._programs.names()})})
+    def describe_program(self, name: str, is_guest: bool) -> Reply:
+        return self._document(self._programs.find(name, is_guest).served.describe())
 
-    def store_program(self, name: str) -> Reply:
-        return self._document(self._programs.store(self._workspace, name, self._body).describe())
-
-    def describe_program(self, name: str) -> Reply:
-        return self._document(self._programs.find(name).describe())
-
-    def remove_program(self, name: str) -> Reply:
-        self._programs.remove(name)
+    def remove_program(self, name: str, is_guest: bool) -> Reply:
+        self._programs.remove(name, only_if_shared=is_guest)
         return Reply(ReplyHead(None, 0))
 
-    def run_program(self, name: str) -> Reply:
-        outputs = self._programs.run(self._workspace, name, self._parsed(models.RunRequest))
-        return self._document({"outputs": {key: self._with_data(held) for key, held in outputs.items()}})
+    def run_program(self, name: str, is_guest: bool) -> Reply:
+        workspace, wanted = self._workspace, self._parsed(models.RunRequest)
+        place = workspace.place(wanted.place)
+        lease = self._programs.lease(workspace, name, place, is_guest)
+        outputs, batch = lease.run(workspace, lease.served.order(wanted.feed, wanted.fetch, place))
+        return _document(self._request, {"outputs": {key: self._with_data(x) for key, x in outputs.items()}}, batch)
+
+    def model_metadata(self, name: str, is_guest: bool) -> Reply:
+        return self._document(inference.metadata(self._programs.find(name, is_guest).served.describe()))
+
+    def infer(self, name: str, is_guest: bool, json_bytes: int | None, encoding: str) -> Reply:
+        workspace, place = self._workspace, self._workspace.place(None)
+        lease = self._programs.lease(workspace, name, place, is_guest)
+        inputs = lease.served.describe()["inputs"] if json_bytes == 0 else {}
+        asked = inference.parse(inference.decompressed(self._body, encoding), json_bytes, inputs)
+        outputs, batch = lease.run(workspace, lease.served.order(asked.feed, asked.fetch, place))
+        rendered = {key: workspace.render(x, "bytes" if asked.is_binary(key) else "flat") for key, x in outputs.items()}
+        document, raw = inference.response(name, asked, rendered)
+        if raw is None:
+            return Reply(ReplyHead(bodies.JSON, len(document), batch), [document])
+        headers = ((inference.HEADER_LENGTH, str(len(document))),)
+        length = len(document) + sum(map(len, raw))
+        return Reply(ReplyHead("application/octet-stream", length, batch, headers), [document, *raw])

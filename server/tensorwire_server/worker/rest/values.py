@@ -25,6 +25,17 @@ def number(value: Any) -> Any:
     return _WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
+def whole(value: Any) -> Any:
+    """`value`, with each 3.0 in it as 3. JSON has one kind of number, and some languages write them all so."""
+    if isinstance(value, list | tuple):
+        return [whole(item) if not isinstance(item, list | tuple) else list(map(_whole, item)) for item in value]
+    return _whole(value)
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def _flatten(data: Any) -> tuple[list[Any], tuple[int, ...]]:
     level = [data]
     shape: list[int] = []
@@ -68,6 +79,13 @@ def from_list(data: Any, dtype: DType | None, shape: tuple[int, ...] | None) -> 
     if array.size != math.prod(shape) or (len(nested) > 1 and nested != visible):
         raise InvalidArgumentError(f"the shape is {list(shape)}, but the data's is {list(nested)}")
     return array.reshape(spec_of(shape, dtype).shape)
+
+
+def from_bytes(data: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -> Any:
+    spec = spec_of(shape, dtype)
+    if len(data) != spec.nbytes:
+        raise InvalidArgumentError(f"{spec} takes {spec.nbytes} bytes, not {len(data)}")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def to_list(array: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from pydantic import RootModel
 
+from tensorwire_server.runtime.memory import Cell
 from tensorwire_server.runtime.table import Outcome
 from tensorwire_server.worker.rest import models, values
 from tensorwire_server.worker.session import Session
@@ -40,6 +41,7 @@ from tensorwire_shared.structures import DENSE, SELECTED_ROWS, TENSOR_ARRAY, che
 
 _Variable = RootModel[models.Part]
 _BYTES_PER_NUMBER, _BYTES_PER_LIST = 64, 80  # in a JSON reply, as Python's objects and as text
+_WHOLE_KINDS = AttrKind.INT32, AttrKind.INT32S, AttrKind.INT64, AttrKind.INT64S, AttrKind.INDEX
 _CREATING = threading.Lock()
 
 
@@ -51,6 +53,7 @@ class Held:
     specs: tuple[Spec, ...]
     kind: str = DENSE
     height: int = 0
+    array: Any = None  # in place of an id, for a tensor that has been read already
 
     def parts(self) -> list["Held"]:
         return [Held((id,), (spec,)) for id, spec in zip(self.ids, self.specs)]
@@ -60,6 +63,18 @@ def joined(parts: Sequence[Held], kind: str, height: int = 0) -> Held:
     if any(part.kind != DENSE for part in parts):
         raise InvalidTypeError(f"the parts of a {kind} must be plain tensors")
     return Held(tuple(part.ids[0] for part in parts), tuple(part.specs[0] for part in parts), kind, height)
+
+
+def inline_array(tensor: models.Tensor, dtype: dtypes.DType | None) -> Any:
+    """`dtype` is for data that names none."""
+    dtype = dtype if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
+    shape = None if tensor.shape is None else tuple(tensor.shape)
+    if not isinstance(tensor.data, bytes):
+        return values.from_list(tensor.data, dtype, shape)
+    if tensor.dtype is None or dtype is None or shape is None:
+        raise InvalidArgumentError("raw data needs a dtype and a shape")
+    array = values.from_bytes(tensor.data, dtype, shape)
+    return array.byteswap() if tensor.dtype.startswith(">") else array  # how NumPy names a big-endian dtype
 
 
 def check_on(place: Place, operands: Sequence[Held | Number]) -> None:
@@ -99,6 +114,21 @@ class Workspace:
                 temporary, self._temporary = self._temporary, set()
                 with contextlib.suppress(SessionLostError):  # closing it has freed them
                     self.session.run(list(temporary))
+
+    @contextlib.contextmanager
+    def part(self) -> Iterator[None]:
+        """Frees the tensors that are made inside and, after an error, what was charged there."""
+        before, nbytes, charged = set(self._temporary), self._reply_bytes, self._reply_charged
+        try:
+            yield
+        except BaseException:
+            self.session.executor.tabs[CPU].charge(charged - self._reply_charged)
+            self._reply_bytes, self._reply_charged = nbytes, charged
+            raise
+        finally:
+            made, self._temporary = self._temporary - before, before
+            with contextlib.suppress(SessionLostError):
+                self.session.run(list(made))
 
     def new_id(self) -> int:
         id = next(self._ids)
@@ -144,15 +174,25 @@ class Workspace:
                 return self.place(given.place)
         return default
 
-    def put(self, spec: Spec, data: bytes) -> Held:
+    def put(self, spec: Spec, array: Any) -> Held:
         id = self.new_id()
-        self.ask(Put(id, spec.wire, data))
+        self.ask(Put(id, spec.wire, array.astype(spec.dtype, copy=False).tobytes()))
         return Held((id,), (spec,))
+
+    def hold(self, cell: Cell) -> Held:
+        id = self.new_id()
+        self.session.hold(id, cell)
+        return Held((id,), (cell.spec,))
+
+    def receive(self, spec: Spec, fill: wire.Fill) -> Held:
+        """A tensor of any size, a piece at a time."""
+        self.session.user.bytes_in += spec.nbytes
+        return self.hold(self.session.executor.store(spec, fill))
 
     def put_npy(self, body: bytearray, place: Place) -> Held:
         array = values.from_npy(body)
         spec = spec_of(array.shape, dtypes.as_dtype(array.dtype), place)
-        return self.put(spec, array.astype(spec.dtype, copy=False).tobytes())
+        return self.put(spec, array)
 
     def take(self, given: Any, place: Place, dtype: dtypes.DType | None = None) -> Held:
         """Any input of the API as something held. `dtype` is for data that names none."""
@@ -168,16 +208,10 @@ class Workspace:
             check_rows(self.array(rows), given.height)
             return held
         tensor = given if isinstance(given, models.Tensor) else models.Tensor(data=given)
-        dtype = dtype if tensor.dtype is None else dtypes.as_dtype(tensor.dtype)
-        shape, data = None if tensor.shape is None else tuple(tensor.shape), tensor.data
-        if not isinstance(data, bytes):
-            array = values.from_list(data, dtype, shape)
-            shape, dtype, data = array.shape, array.dtype, array.tobytes()
-        elif tensor.dtype is None or dtype is None or shape is None:
-            raise InvalidArgumentError("raw data needs a dtype and a shape")
-        elif tensor.dtype.startswith(">") and len(data) % dtype.itemsize == 0:  # how NumPy names a big-endian dtype
-            data = np.frombuffer(data, dtype).byteswap().tobytes()
-        return self.put(spec_of(shape, dtype, self.place(tensor.place or place), Layout(tensor.layout)), data)
+        array = inline_array(tensor, dtype)
+        return self.put(
+            spec_of(array.shape, array.dtype, self.place(tensor.place or place), Layout(tensor.layout)), array
+        )
 
     def run_op(self, name: str, request: models.OpRequest) -> list[Held]:
         op = find(name)
@@ -199,6 +233,8 @@ class Workspace:
                 operands.append(self.take(_Variable.model_validate(given).root, place))
             elif param.kind in (AttrKind.SCALAR, AttrKind.FLOAT64):
                 attrs[key] = values.scalar(given)
+            elif param.kind in _WHOLE_KINDS:
+                attrs[key] = values.whole(given)
         if request.place and name != "copy_to":
             check_on(place, operands)
         if name in ("assign", "copy_to") and len(operands) == 1 and isinstance(operands[0], Held):
@@ -224,9 +260,10 @@ class Workspace:
         call = Call(name, attrs).at(place)
         return self.launch(call, inputs, len(call.infer(specs)))
 
-    def launch(self, call: Call, inputs: Sequence[Any], count: int) -> list[Held]:
+    def launch(self, call: Call, inputs: Sequence[Any], count: int, before: Sequence[Encoded] = ()) -> list[Held]:
+        """`before` holds instructions without a result in the reply, which go in the same batch."""
         ids = tuple(self.new_id() for _ in range(count))
-        outcome = self.run((call.packed, ids, *inputs), *(encode(Describe(self.new_id(), id)) for id in ids))
+        outcome = self.run(*before, (call.packed, ids, *inputs), *(encode(Describe(self.new_id(), id)) for id in ids))
         return [Held((id,), (spec_from_wire(spec),)) for id, (_, spec) in zip(ids, outcome.results)]
 
     def pieces(self, held: Held) -> Iterator[memoryview]:
@@ -236,16 +273,20 @@ class Workspace:
             return iter([memoryview(outcome.results[0][1][1])])
         return self.session.executor.pieces(outcome.downloads[0])
 
-    def _raw(self, held: Held) -> bytearray:
+    def _raw(self, held: Held) -> bytes | bytearray:
+        if held.array is not None:
+            return held.array.tobytes()  # type: ignore[no-any-return]
         raw = bytearray(held.specs[0].nbytes)
         wire.filler(self.pieces(held))(memoryview(raw))
         return raw
 
     def array(self, held: Held) -> Any:
-        return np.ndarray(held.specs[0].shape, held.specs[0].dtype, self._raw(held))
+        return (
+            np.ndarray(held.specs[0].shape, held.specs[0].dtype, self._raw(held)) if held.array is None else held.array
+        )
 
     def render(self, held: Held, data: str | None = None) -> dict[str, Any]:
-        """A value as a reply has it: with no data, or with its data as "bytes" or as a "list"."""
+        """A value as a reply has it: with no data, or with its data as "bytes", a nested "list" or a "flat" one."""
         if held.kind == TENSOR_ARRAY:
             return {"items": [self.render(part, data) for part in held.parts()]}
         if held.kind == SELECTED_ROWS:
@@ -255,7 +296,10 @@ class Workspace:
         reply: dict[str, Any] = dict(zip(("dtype", "shape", "place", "layout"), spec.wire))
         if data is not None:
             self._count_reply(spec, data)
-            reply["data"] = self._raw(held) if data == "bytes" else values.to_list(self.array(held))
+            if data == "bytes":
+                reply["data"] = self._raw(held)
+            else:
+                reply["data"] = values.to_list(self.array(held).reshape(-1 if data == "flat" else spec.shape))
         return reply
 
     def render_kept(self, held: Held) -> dict[str, Any]:
@@ -272,7 +316,11 @@ class Workspace:
             )
         # What it takes to build, past its first MiB: the data and its packed copy, or Python's objects and their text.
         each = _BYTES_PER_LIST + 2 * _BYTES_PER_NUMBER if spec.kind == "c" else _BYTES_PER_NUMBER
-        self._reply_bytes += 2 * spec.nbytes if data == "bytes" else each * numbers + _BYTES_PER_LIST * sum(lists)
+        self.charge(2 * spec.nbytes if data == "bytes" else each * numbers + _BYTES_PER_LIST * sum(lists))
+
+    def charge(self, nbytes: int) -> None:
+        """For host memory that the request holds until its end."""
+        self._reply_bytes += nbytes
         more = max(0, self._reply_bytes - MIB) - self._reply_charged
         if more > 0:
             purpose = "a reply (Accept: application/x-npy needs none)"

@@ -1,0 +1,1 @@
+"""From `torch.export` to a program with named sizes."""
