@@ -47,12 +47,16 @@ SERVICE_JOBS = [
     *(neighbours.quiet_user, processes.private_start, processes.kills, processes.many_users),
 ]
 # These load PyTorch, whose threads would disturb the others, so they come last and their module is imported only then.
-TORCH_JOBS = ["torch_small_ops", "torch_generation", "torch_training", "torch_far_away"]
+TORCH_JOBS = dict.fromkeys(
+    ["torch_small_ops", "torch_generation", "torch_training", "torch_far_away"], "pytorch_device"
+)
+LATE_JOBS = {**TORCH_JOBS, "served_encoder": "served_encoder"}  # each with its module
 JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS + laptop_link.JOBS}
 GROUPS = {
     "kernels": [*CONTESTS, *(job.__name__ for job in KERNEL_JOBS)],
     "service": [*(job.__name__ for job in SERVICE_JOBS), "peers"],
-    "pytorch": TORCH_JOBS,
+    "pytorch": list(TORCH_JOBS),
+    "serving": ["served_encoder"],
     "laptop": [job.__name__ for job in laptop_link.JOBS],
 }
 
@@ -68,7 +72,7 @@ def add_peers(headline: dict[str, dict[str, float]], pythons: list[str]) -> None
 
 
 def run_job(name: str, place: tw.Place, headline: dict[str, dict[str, float]], pythons: list[str]) -> Iterator[Row]:
-    xp, job = np, JOBS.get(name) or getattr(importlib.import_module("pytorch_device"), name)
+    xp, job = np, JOBS.get(name) or getattr(importlib.import_module(LATE_JOBS[name]), name)
     if place.kind == "gpu":
         xp = importlib.import_module("cupy")
         xp.cuda.Device(place.ordinal).use()
@@ -117,7 +121,7 @@ def main() -> None:
     chosen = {group: [name for name in names if name in options.jobs] for group, names in GROUPS.items()}
 
     def rows_of(group: str) -> list[Row]:
-        names = [name for name in chosen[group] if name in (*JOBS, *TORCH_JOBS)]
+        names = [name for name in chosen[group] if name in (*JOBS, *LATE_JOBS)]
         return [row for name in names for row in shown(run_job(name, place, headline, pythons))]
 
     with Arena(str(place), options.repeats, not options.no_plain) as arena:
@@ -131,7 +135,7 @@ def main() -> None:
         add_peers(headline, pythons)
     if options.write and chosen["service"] == GROUPS["service"]:
         report.write_service(place.kind, machine(place), rows, headline)
-    for group in "pytorch", "laptop":
+    for group in "pytorch", "serving", "laptop":
         rows = rows_of(group)
         if options.write and chosen[group] == GROUPS[group] and (place.kind == "cpu" or group == "pytorch"):
             report.write_rows(f"{place.kind} {group}", machine(place, "torch", "transformers"), rows)

@@ -26,6 +26,8 @@ def _list(folder: Folder, options: argparse.Namespace) -> None:
         size = "" if entry["is_folder"] else format_size(entry["bytes"])
         name = one_line(entry["name"]) + "/" * entry["is_folder"]
         print(f"{size:>10}  {datetime.fromtimestamp(entry['modified']):%Y-%m-%d %H:%M}  {name}")
+    for name in listing["unreadable"]:
+        print(f"Cannot be read: {one_line(name)}", file=sys.stderr)
     limit = "" if listing["limit"] is None else f" of {format_size(listing['limit'])}"
     print(f"You use {format_size(listing['used'])}{limit}.", file=sys.stderr)
 
@@ -41,12 +43,22 @@ def _is_folder(folder: Folder, path: PurePosixPath) -> bool:
 
 def _put(folder: Folder, options: argparse.Namespace) -> None:
     source, target = Path(options.source).expanduser(), remote_path(options.target)
-    if options.target.endswith(("/", "\\")) or not target.parts or (not source.is_dir() and _is_folder(folder, target)):
-        target = remote_path(target / Path(os.path.abspath(source)).name)
+    name, is_contents = Path(os.path.abspath(source)).name, options.source.endswith(("/.", os.sep + "."))
+    is_inside = options.target.endswith(("/", "\\")) or not target.parts
+    if not is_contents and (is_inside or (not source.is_dir() and _is_folder(folder, target))):
+        target = remote_path(target / name)
+    elif not is_contents and target.name != name and _is_folder(folder, target):
+        raise InvalidArgumentError(
+            f"{target} exists: write {target}/ to put {name} inside it, or {source}/. to put its contents there"
+        )
+    paths = {}
     for file in _files_in(source) if source.is_dir() else [source]:
         if file.exists() and not file.is_file():
             raise InvalidArgumentError(f"{file} is not a regular file")
-        path = remote_path(target / file.relative_to(source).as_posix())
+        if "\\" in (inner := file.relative_to(source).as_posix()):
+            raise InvalidArgumentError(f"{file} has a backslash in its name, which separates folders on the server")
+        paths[file] = remote_path(target / inner)
+    for file, path in paths.items():
         folder.put(file, path)
         print(f"put {one_line(str(path))}")
 
@@ -63,21 +75,26 @@ def _get(folder: Folder, options: argparse.Namespace) -> None:
     source, target = remote_path(options.source), Path(options.target).expanduser()
     if target.is_dir() or options.target.endswith(("/", os.sep)):
         target /= source.name
-    _fetch(folder, source, target, _is_folder(folder, source))
+    if left := _fetch(folder, source, target, _is_folder(folder, source)):
+        raise InvalidArgumentError(f"the rest was copied, but these cannot be read on the server: {', '.join(left)}")
 
 
-def _fetch(folder: Folder, source: PurePosixPath, target: Path, is_folder: bool) -> None:
+def _fetch(folder: Folder, source: PurePosixPath, target: Path, is_folder: bool) -> list[str]:
+    """Gives the paths that it had to leave out."""
     if not is_folder:
         target.parent.mkdir(parents=True, exist_ok=True)
         folder.get(source, target)
         print(f"got {one_line(str(target))}")
-        return
-    for entry in folder.listing(source)["entries"]:
+        return []
+    listing = folder.listing(source)
+    left = [f"{source}/{name}" for name in listing["unreadable"]]
+    for entry in listing["entries"]:
         name = entry["name"]
         if Path(name).name != name or remote_path(name).parts != (name,):  # the server does not choose where files go
             raise InvalidArgumentError(f"{name!r} in {source} cannot be a file's name here")
         if source.parts or name != "common":
-            _fetch(folder, remote_path(source / name), target / name, entry["is_folder"])
+            left += _fetch(folder, remote_path(source / name), target / name, entry["is_folder"])
+    return left
 
 
 def _remove(folder: Folder, options: argparse.Namespace) -> None:
@@ -118,6 +135,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["serve"], ["status"], ["sessions"], ["workers"], ["unpublish"], ["token"]):
+        sys.exit(f"tensorwire: {sys.argv[1]} comes with the server; run it on that machine, or `pip install .` here")
     options = _parser().parse_args()
     url = options.url or os.environ.get("TENSORWIRE_URL", "").strip() or f"127.0.0.1:{DEFAULT_PORT}"
     try:

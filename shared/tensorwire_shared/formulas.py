@@ -278,7 +278,7 @@ def _is_never_negative(factor: Factor) -> bool:
 
 def _term_text(product: Iterable[Factor], count: int) -> str:
     factors = list(product)
-    is_alone = len(factors) == abs(count) == 1
+    is_alone = len(factors) == count == 1
     texts = [_factor_text(f) if is_alone or f.kind != "floor" else f"({_factor_text(f)})" for f in factors]
     return f"{'+' if count > 0 else '-'} " + " * ".join([str(abs(count))] * (abs(count) != 1 or not texts) + texts)
 

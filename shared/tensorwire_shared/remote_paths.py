@@ -1,6 +1,7 @@
 """The names of files on a server, as people type them."""
 
 import os
+import unicodedata
 from pathlib import PurePosixPath, PureWindowsPath
 
 from tensorwire_shared.errors import ForbiddenError, InvalidArgumentError, brief
@@ -10,11 +11,16 @@ COMMON = "common"
 _MAX_NAME_BYTES = 255
 
 
+def is_plain_text(text: str) -> bool:
+    """Spaces of every width pass: macOS has a narrow one in each screenshot's name."""
+    return text.isprintable() or not any(unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") for c in text)
+
+
 def remote_path(given: str | os.PathLike[str]) -> PurePosixPath:
     """A path inside the user's folder, or inside common/. Both / and \\ separate its parts."""
     text = os.fspath(given)
-    if not isinstance(text, str) or not text.isprintable():
-        raise InvalidArgumentError(f"a path on the server must be printable text, not {brief(text)}")
+    if not isinstance(text, str) or not is_plain_text(text):
+        raise InvalidArgumentError(f"a path on the server must be text with no control character, not {brief(text)}")
     path = PurePosixPath(text.replace("\\", "/"))
     if PureWindowsPath(text).root or path.parts[:1] == ("~",) or ".." in path.parts:
         raise ForbiddenError(

@@ -89,8 +89,8 @@ def on_a_terminal(server, *arguments):
 
 def test_a_terminal_gets_a_bar_each_way(server, tmp_path):
     for shown in on_a_terminal(server, tmp_path / "[model].npy", "0").split("saved"):
-        assert "[model].npy" in shown and "/8.0 MiB" in shown
-        assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l"), "the cursor is left hidden"
+        assert "[model].npy" in shown and "/8.00M" in shown
+        assert shown.endswith(" \r"), "the bar is left on the line"
 
 
 def test_a_transfer_that_ends_before_the_delay_gets_no_bar(server, tmp_path):

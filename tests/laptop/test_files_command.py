@@ -1,12 +1,13 @@
 """`tensorwire files`, and the routes under it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from laptop.homes import KIB, MIB, noise
 from relay import DOWN, UP, Relay
-from sharing.members import command, refusal
+from sharing.members import command, refusal, until
 
 
 def ran(done):
@@ -38,6 +39,7 @@ def test_files_and_folders_go_up_and_come_back(homes, tmp_path):
     assert user.listing() | {"entries": user.names()} == {
         "entries": ["common"],
         "more": False,
+        "unreadable": [],
         "used": 0,
         "limit": 1 << 30,
     }
@@ -112,3 +114,59 @@ def test_a_long_listing_comes_in_pages(homes):
 )
 def test_requests_that_are_refused(homes, method, path, expected):
     assert refusal(homes.add().http.request(method, f"/v1/files/{path}")) == expected
+
+
+def test_a_part_that_curl_resumes_is_not_taken_for_the_file(homes):
+    user = homes.add()
+    user.http.put("/v1/files/x", content=b"whole").raise_for_status()
+    assert user.http.put("/v1/files/x", content=b"le", headers={"Content-Range": "bytes 3-4/5"}).status_code == 400
+    assert (user.http.get("/v1/files/x").content, user.http.head("/v1/files/x").status_code) == (b"whole", 200)
+
+
+def test_no_file_is_left_out_in_silence(homes, tmp_path):
+    user, shot = homes.add(), "9.41\u202fPM.png"
+    (tmp_path / "shots").mkdir()
+    (tmp_path / "shots" / shot).write_bytes(b"x")
+    ran(user.files("put", tmp_path / "shots"))
+    (user.folder / "files/shots/gone").symlink_to("nowhere")
+    (user.folder / "files/shots/caf\udce9").touch()
+    done = user.files("get", "shots", tmp_path / "back")
+    assert done.returncode == 1 and "shots/caf" in done.stderr and "shots/gone" in done.stderr
+    assert [path.name for path in (tmp_path / "back").iterdir()] == [shot]
+
+
+def test_a_folder_is_merged_into_another_only_when_asked(homes, tmp_path):
+    user = homes.add()
+    for run in "one", "two":
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "last").write_text(run)
+    ran(user.files("put", tmp_path / "one", "runs"))
+    assert "write runs/ to put two inside" in user.files("put", tmp_path / "two", "runs").stderr
+    assert user.http.get("/v1/files/runs/last").text == "one"
+    ran(user.files("put", f"{tmp_path}/two/.", "runs"))
+    assert user.http.get("/v1/files/runs/last").text == "two"
+
+
+def test_a_lost_last_reply_costs_no_second_upload(homes, tmp_path):
+    user = homes.add()
+    (tmp_path / "x").write_bytes(noise(20 * MIB).tobytes())
+    with Relay(homes.server.port, 0, 40 * MIB) as relay, ThreadPoolExecutor(1) as pool:
+        putting = pool.submit(user.files, "put", tmp_path / "x", url=relay.url)
+        until(lambda: relay.carried[UP] > MIB)
+        relay.cut_after(0, direction=DOWN)
+        ran(putting.result())
+    assert relay.carried[UP] < 22 * MIB and user.names() == ["common", "x"]
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_links(homes):
+    user = homes.add()
+    user.http.put("/v1/files/real", content=b"old").raise_for_status()
+    (user.folder / "files/real").chmod(0o600)
+    (user.folder / "files/latest").symlink_to("real")
+    (user.folder / "files/out").symlink_to(homes.common)
+    user.http.put("/v1/files/latest", content=b"new").raise_for_status()
+    assert (user.http.get("/v1/files/real").content, (user.folder / "files/real").stat().st_mode & 0o777) == (
+        b"new",
+        0o600,
+    )
+    assert user.http.delete("/v1/files/out").status_code == 204 and homes.common.is_dir()

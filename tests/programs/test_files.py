@@ -87,7 +87,7 @@ def test_a_file_cut_anywhere_is_reported_as_truncated(tmp_path):
         (lambda: b'{"format": "tensorwire-program"}', "not a Tensorwire program"),
         (lambda: msgpack.packb([1, 2]), "not a Tensorwire program"),
         (lambda: changed(format="other"), "not a Tensorwire program"),
-        (lambda: changed(version=2), "version 2.*newer"),
+        (lambda: changed(version=3), "version 3.*newer"),
         (lambda: VERSION_1.read_bytes() + b"\0", "damaged"),
         (lambda: changed(block=b"\xc1"), "damaged"),
         (lambda: changed(weights=[]), "damaged"),

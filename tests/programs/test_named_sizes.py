@@ -113,8 +113,8 @@ def test_a_size_works_as_a_number_does_and_so_do_gradients(session, program, nam
 
 # Some of their samples, or their gradients, choose what to compute by a size, and so refuse a named one.
 NEED_NUMBERS = """
-    attention attention_backward convolution_backward cross cumulative_prod increment matrix_norm pinv qr repeat svd
-    svdvals unique_all views
+    attention attention_backward convolution convolution_backward cross cumulative_prod increment matrix_norm pinv qr
+    repeat svd svdvals unique_all views
 """
 
 
@@ -123,7 +123,7 @@ def test_every_gradient_with_every_size_named(session, name):
     def loss(fn, inputs):
         return sum(tw.sum(abs(y + 3) ** 2) for y in tw.tree.flatten(fn(*inputs))[0])
 
-    for fn, arrays in (OP_SAMPLES.get(name) or COMPOSED[name]):
+    for fn, arrays in OP_SAMPLES.get(name) or COMPOSED[name]:
         inputs = leaves(arrays)
         expected = tw.to_numpy(tw.grad(loss(fn, inputs), inputs, allow_unused=True))
         try:

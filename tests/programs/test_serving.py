@@ -84,7 +84,7 @@ def test_a_wrong_request_names_the_cause(http, body, message):
 
 def test_a_bad_file_is_refused_and_replaces_nothing(http):
     whole = VERSION_1.read_bytes()
-    newer = msgpack.packb({**msgpack.unpackb(whole), "version": 2})
+    newer = msgpack.packb({**msgpack.unpackb(whole), "version": 3})
     for content, message in (whole[:-5], "truncated"), (b"hello", "not a Tensorwire program"), (newer, "newer"):
         reply = http.put("/model", content=content)
         assert reply.status_code == 400 and message in reply.json()["error"]["message"]

@@ -126,11 +126,11 @@ def test_names_derived_sizes_and_buffers(session):
     n, same = Dim("n"), torch.ones(3)
     shapes = {"features": {"a": (n,), "b": (2 * n,)}, "scale": None, "extra": None}
     program = export(Nested(), ({"a": same, "b": torch.ones(6)}, 2), {"extra": same}, shapes)
-    feed = {"features.a": [1], "features.b": [3, 0], "extra": [0, 1, 2]}
+    feed = {"features.a": [1, 1], "features.b": [3, 0, 4, 0], "extra": [0, 1, 2]}
     assert list(program.outputs) == ["sum", "more.0"]
     for calls in 1, 2:
         found = tw.static.Executor().run(program, feed, ["sum", "more.0"])
-        assert [x.tolist() for x in found] == [[7], [calls, calls + 1, calls + 2]]
+        assert [x.tolist() for x in found] == [[7, 9], [calls, calls + 1, calls + 2]]
 
 
 def test_what_the_trace_took_for_granted_is_checked(session):

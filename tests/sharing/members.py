@@ -97,5 +97,8 @@ class Team:
     def add(self, name, *memory, admin=False):
         return self.holding(users_file.add(self.path, name, memory, admin))
 
+    def remove(self, name):
+        users_file.revoke(self.path, name)
+
     def holding(self, token):
         return Member(self.server.url, token, self._cleanup)

@@ -1,5 +1,6 @@
 """For a worker to import: a `tan` on the CPU that copies its operand and takes as long as a test wants."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -13,5 +14,8 @@ def held(k, x):
     with open(folder / "runs", "a") as runs:
         runs.write("x")
     while not (folder / "open").exists():
+        with contextlib.suppress(FileNotFoundError):
+            (folder / "once").unlink()
+            break
         time.sleep(0.005)
     return x.copy()

@@ -32,7 +32,8 @@ def filled(name: str, like: Like, dtype: dtypes.DType | None = None) -> Tensor:
 
 def unbroadcast(g: Tensor, like: Like) -> Tensor:
     if isinstance(like, Tensor) and like.size is None:
-        return apply("sum_like", g, like)
+        more = (None,) * (like.ndim - g.ndim)  # an assigned value may have leading axes of size 1
+        return apply("sum_like", apply("getitem", g, index=more) if more else g, like)
     extra = g.ndim - like.ndim
     axes = tuple(n for n, size in enumerate(g.shape) if n < extra or (like.shape[n - extra] == 1 and size != 1))
     return reshape_as(apply("sum", g, axis=axes) if axes else g, like)

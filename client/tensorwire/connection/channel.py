@@ -44,6 +44,7 @@ _GIVE_WAY_SECONDS = 0.25
 _PRIVATE_GONE = "the private server has exited, and its tensors are gone"
 _NO_BATCH = 1 << 62
 _ASLEEP_SECONDS = 15  # with no heartbeat, as after a laptop's sleep
+_TUNNEL_SECONDS = 5  # that ssh may take to be started again
 _WAKING_SECONDS = 30  # that its network and its tunnel may then take to come back
 
 cancel_listeners: list[Callable[[], None]] = []  # told when any session's queued ops may have been cancelled
@@ -116,6 +117,7 @@ class Channel:
                     raise UnsupportedError(
                         "a finalizer or signal handler cannot wait for the session that it interrupted"
                     )
+                carrier = None
                 try:
                     self.entered = True
                     if self._torn:
@@ -124,7 +126,7 @@ class Channel:
                     if ahead:
                         batch = self._seal(len(self.queue), queries)
                         batch.waits = False
-                        self._seal(0, (), uploads)
+                        carrier = self._seal(0, (), uploads)
                         self._pump(until=self.sealed - 1)
                     else:
                         if uploads and self.queue:
@@ -136,6 +138,8 @@ class Channel:
                 finally:
                     self.entered = False
                     if self._torn:
+                        if carrier is not None:  # the caller will never hold these tensors
+                            carrier.uploads, carrier.skipped = (), 0
                         self._abandon()
         except (TensorwireError, MemoryError):
             raise
@@ -219,7 +223,8 @@ class Channel:
                 except (LinkDown, ProtocolError):
                     if self._server_exited():
                         self.dead = self.dead or SessionLostError(_PRIVATE_GONE)
-                    if not was_asleep or time.time() - now > min(_WAKING_SECONDS, self.patience):
+                    wait = _WAKING_SECONDS if was_asleep else _TUNNEL_SECONDS * self._endpoint.is_tunnelled
+                    if time.time() - now >= min(wait, self.patience):
                         break
                     time.sleep(0.25)
         self._beaten = time.time()

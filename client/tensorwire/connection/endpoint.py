@@ -75,6 +75,7 @@ class Endpoint:
         self.secure, self.host, self.port, self.netloc, self.prefix = address
         self.url, self.is_local, self.ca_file = address.url, address.is_local, ca_file
         self.name = self.url  # as the user knows it
+        self.is_tunnelled = False
         self.trouble: Callable[[], str] = str  # what a tunnel has to say for a link that is down
         self.token = token = check_token(token)
         self.headers = {"Tensorwire-Protocol": str(wire.PROTOCOL_VERSION), "Content-Type": wire.MSGPACK}

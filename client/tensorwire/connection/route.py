@@ -32,5 +32,5 @@ def route_to(url: str | None, token: str | None, ca_file: str | os.PathLike[str]
     check_token(token)
     tunnel = Tunnel(str(url))
     endpoint = Endpoint(tunnel.url, token)
-    endpoint.name, endpoint.trouble = tunnel.name, tunnel.trouble
+    endpoint.name, endpoint.trouble, endpoint.is_tunnelled = tunnel.name, tunnel.trouble, True
     return Route(endpoint, tunnel=tunnel)

@@ -66,7 +66,8 @@ def current_session() -> Session:
         return session
     if opened:
         session = opened[-1]
-        if not session.threshold or session.channel.is_down:  # it has been idle, and the server may have restarted
+        if not session.threshold or session.has_rested or session.channel.is_down:  # the server may have restarted
+            session.has_rested = False
             session.channel.prove()
         if session.channel.dead is None:
             return session

@@ -145,6 +145,7 @@ class Session(Sink):
             reason = endpoint.explained(error)
             raise UnavailableError(f"cannot reach a Tensorwire server at {endpoint.name}: {reason}") from None
         self.lease: float = info["lease"]
+        self.has_rested = False  # since the server was last asked whether it has restarted
         self.uplink = Uplink(self.channel, self.features)
         self.places = [Place(entry["place"]) for entry in info["places"]]
         self.limits = {Place(entry["place"]): entry["memory_limit"] for entry in info["places"]}
@@ -191,7 +192,7 @@ class Session(Sink):
         """Before an op, when the queue is full, the flusher is resting, or the session has ended."""
         self.channel.check()
         if not self.threshold:
-            self.threshold = BATCH_INSTRUCTIONS
+            self.threshold, self.has_rested = BATCH_INSTRUCTIONS, True
             self._wake.put(None)
         if len(self.queue) >= BATCH_INSTRUCTIONS or self._queued_bytes >= MIB:
             self._queued_bytes = 0

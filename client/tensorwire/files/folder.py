@@ -24,7 +24,7 @@ from tensorwire_shared.errors import (
 from tensorwire_shared.limits import KIB, MIB
 
 _PATIENCE_SECONDS = 600  # without a byte getting through
-_SILENCE = httpx.Timeout(30, read=120)  # the last reply comes once the file is on disk
+_SILENCE = {"GET": httpx.Timeout(15), "PUT": httpx.Timeout(30, read=120)}  # a reply comes once the file is on disk
 _PART_BYTES = 64 * MIB  # in one request, since a proxy may hold a body until it is whole
 _PIECE_BYTES = 256 * KIB
 
@@ -43,12 +43,19 @@ class Folder:
 
     def listing(self, folder: PurePosixPath) -> dict[str, Any]:
         entries: list[Any] = []
+        unreadable: set[str] = set()
         while True:
             query = urlencode({"folder": folder, "after": entries[-1]["name"] if entries else ""})
             page = self._request("GET", f"/v1/files?{query}")
             entries += page["entries"]
+            unreadable.update(page["unreadable"])
             if not page["more"]:
-                return {"entries": entries, "used": page["used"], "limit": page["limit"]}
+                return {
+                    "entries": entries,
+                    "unreadable": sorted(unreadable),
+                    "used": page["used"],
+                    "limit": page["limit"],
+                }
 
     def remove(self, path: PurePosixPath, recursive: bool) -> None:
         self._request("DELETE", _route(path) + "?recursive=true" * recursive)
@@ -60,18 +67,25 @@ class Folder:
             identity = source.resolve(), about.st_dev, about.st_ino, about.st_ctime_ns, stamp, path
             upload, offset, step = hashlib.sha256(ascii(identity).encode()).hexdigest(), 0, _PART_BYTES
 
+            has_sent_all = False
+
             def pieces(end: int) -> Iterator[bytes]:
+                nonlocal has_sent_all
                 file.seek(offset)
                 while (position := file.tell()) < end:
                     piece, now = file.read(min(_PIECE_BYTES, end - position)), os.fstat(file.fileno())
                     if (now.st_size, now.st_mtime_ns) != stamp or not piece:
                         raise InvalidArgumentError(f"{source} changed while it was being sent")
+                    has_sent_all |= position + len(piece) == size
                     yield piece
                     bar.move_to(position + len(piece))
 
             def attempt() -> None:
                 nonlocal offset, step
-                offset = self._endpoint.request("GET", f"/v1/uploads/{upload}")["received"]
+                state = self._endpoint.request("GET", f"/v1/uploads/{upload}")
+                if has_sent_all and state["done"]:
+                    return
+                offset = state["received"]
                 is_accepted = size - offset <= MIB  # or else an empty part finds out whether there is room
                 while True:
                     end = min(size, offset + step * is_accepted)
@@ -119,7 +133,7 @@ class Folder:
         endpoint = self._endpoint
         try:
             with endpoint.http.stream(
-                method, endpoint.url + path, headers=headers, content=body, timeout=_SILENCE
+                method, endpoint.url + path, headers=headers, content=body, timeout=_SILENCE[method]
             ) as response:
                 if response.status_code == 413:
                     raise LimitError(f"a proxy in front of {endpoint.name} refuses bodies of 1 MiB")

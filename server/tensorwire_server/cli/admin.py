@@ -44,6 +44,9 @@ def _request(method: str, url: str, token: str, path: str, field: str | None = N
     """The reply, which must have `field`; or nothing, from a route that has none."""
     import httpx
 
+    if url.strip().lower().startswith("ssh://"):
+        there = shlex.join(["ssh", url.strip().partition("?")[0].rstrip("/"), "tensorwire", *sys.argv[1:]])
+        raise InvalidArgumentError(f"this command opens no tunnel; run it on the server: {there}")
     address, token = parse_address(url), check_token(token)
     trusted = address.secure and _trusted()
     try:

@@ -59,11 +59,14 @@ async def list_files(
 ) -> Response:
     """What a folder holds, by name, and how much of the user's limit is used."""
     home = _home(request)
-    entries = await _on_disk(home.entries, remote_path(folder), after, _PAGE + 1)
+    entries, unreadable = await _on_disk(home.entries, remote_path(folder), after, _PAGE + 1)
     listed = {"entries": [entry._asdict() for entry in entries[:_PAGE]], "more": len(entries) > _PAGE}
-    return codec.respond(request.headers, {**listed, "used": await _on_disk(home.used), "limit": home.limit})
+    return codec.respond(
+        request.headers, {**listed, "unreadable": unreadable, "used": await _on_disk(home.used), "limit": home.limit}
+    )
 
 
+@router.head("/files/{path:path}", include_in_schema=False)
 @router.get("/files/{path:path}", response_class=Response, responses={200: {"content": {_OCTETS: models.BINARY}}})
 async def get_file(request: Request, path: FilePath) -> Response:
     """A file's bytes. With Range, and its ETag as If-Range, a download that was cut goes on."""
@@ -95,6 +98,8 @@ async def put_file(
         raise InvalidArgumentError(f"{name}/ is a folder's name; add the file's")
     if "transfer-encoding" in request.headers:
         raise ProtocolError("a file needs a Content-Length, so that its room can be checked first")
+    if "content-range" in request.headers:
+        raise InvalidArgumentError("a part of a file goes with upload, offset and size, not with Content-Range")
     end = offset + int(request.headers.get("content-length", 0))
     size = end if size is None else size
     if end > size or (upload is None and (offset or end < size)):
@@ -113,6 +118,8 @@ async def put_file(
 async def _receive(
     request: Request, key: object, home: Home, name: PurePosixPath, upload: str | None, offset: int, size: int
 ) -> None:
+    finished = service_of(request).finished_uploads
+    finished.pop(key, None)
     with explained("write", name), _transferring(request, key), contextlib.ExitStack() as cleanup:
         draft = await _on_disk(
             lambda: cleanup.enter_context(drafts.Draft(home, home.writable(name), name, size, upload, offset))
@@ -126,14 +133,19 @@ async def _receive(
             raise
         if service_of(request).users.get(home.user) is not user_of(request):
             raise AuthenticationError("the token has been revoked")
-        await _on_disk(draft.commit if draft.file.tell() == size else draft.pause)
+        is_whole = draft.file.tell() == size
+        await _on_disk(draft.commit if is_whole else draft.pause)
+        if is_whole and upload:
+            finished.put(key, None)
 
 
 @router.get("/uploads/{upload}", response_model=models.UploadReply)
 async def upload_offset(request: Request, upload: Annotated[str, Path(pattern=_UPLOAD_NAME)]) -> Response:
     """How much of an upload that was cut has arrived. It is kept for a day, unless its room is needed."""
     with explained("find", "the upload"):
-        return codec.respond(request.headers, {"received": await _on_disk(drafts.received, _home(request), upload)})
+        received = await _on_disk(drafts.received, _home(request), upload)
+    is_done = (_home(request).user, upload) in service_of(request).finished_uploads
+    return codec.respond(request.headers, {"received": received, "done": is_done})
 
 
 @router.delete("/files/{path:path}", status_code=204)

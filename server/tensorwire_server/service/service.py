@@ -67,6 +67,7 @@ class Service:
         self.max_lease = max(settings.max_lease, settings.lease)
         self.data_dir, self._cache_size = settings.data_dir and take_over(settings.data_dir), settings.cache_size
         self.transfers: dict[object, asyncio.Task[Any]] = {}  # the requests that are sending or taking a file
+        self.finished_uploads: Cache[object, None] = Cache(_MAX_REMEMBERED)  # whose last reply may have been lost
         self.users: dict[str, User] = {}
         self.everyone = User("(everyone)", is_everyone=True)  # owns the programs given by --program
         self.catalogue = Catalogue(self.everyone, self.programs.files, self._withdraw)

@@ -82,9 +82,8 @@ class UploadCache:
             is_whole = file is not None and file.tell() == nbytes
         finally:
             if file is not None:
-                file.close()
-                if not is_whole:
-                    with self._lock:
+                with file, self._lock:
+                    if not is_whole and os.fstat(file.fileno()).st_nlink:  # or a later upload has replaced it
                         self._remove(digest)
 
     def _start(self, digest: bytes, nbytes: int) -> IO[bytes] | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from tensorwire_server.store.home import Home, charge_for
-from tensorwire_server.store.layout import make_folders, sync_folder
+from tensorwire_server.store.layout import is_draft, make_folders, sync_folder
 from tensorwire_shared.errors import CancelledError, DiskError
 from tensorwire_shared.limits import format_size
 
@@ -46,7 +46,7 @@ class Draft:
     def __init__(
         self, home: Home, target: Path, label: object, size: int, upload: str | None = None, offset: int = 0
     ) -> None:
-        self._home, self._target, self._label, self._size = home, target, label, size
+        self._home, self._target, self._label, self._size = home, Path(os.path.realpath(target)), label, size
         self._path = _path(home, upload, size)
         with home.locked():
             if target.is_dir():
@@ -67,6 +67,8 @@ class Draft:
         with self._home.locked():
             self._make_room(os.fstat(self.file.fileno()).st_size, 0)
             make_folders(self._target.parent)
+            if self._target.is_file():
+                shutil.copymode(self._target, self._path)
             os.replace(self._path, self._target)
             sync_folder(self._target.parent)
             self.file.close()
@@ -85,7 +87,7 @@ class Draft:
     def _make_room(self, size: int, unwritten: int) -> None:
         """The file that is replaced does not count, or a checkpoint of over half the limit could be saved only once."""
         home, promised, paused = self._home, 0, []
-        for path in self._path.parent.iterdir():
+        for path in filter(is_draft, self._path.parent.iterdir()):
             if path == self._path:
                 continue
             if _is_held(path):
@@ -97,7 +99,8 @@ class Draft:
         is_tight = False
         if home.limit is not None:
             replaced = charge_for(self._target.stat().st_size) if self._target.is_file() else 0
-            free = home.limit - home.used() - promised + replaced
+            new_folders = [p for p in self._target.parents if home.files in p.parents and not p.exists()]
+            free = home.limit - home.used() - promised + replaced - charge_for(0) * len(new_folders)
             if charge_for(size) > max(free, replaced):
                 raise DiskError(
                     f"cannot write {self._label} on the server: it takes {format_size(charge_for(size))}, and "

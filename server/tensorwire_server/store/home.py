@@ -18,9 +18,10 @@ from tensorwire_shared.errors import (
     MissingFileError,
     TensorwireError,
     UnsupportedError,
+    one_line,
 )
 from tensorwire_shared.limits import KIB
-from tensorwire_shared.remote_paths import COMMON
+from tensorwire_shared.remote_paths import COMMON, is_plain_text
 
 _LEAST_BYTES = 4 * KIB  # that a file or a folder counts for
 
@@ -96,8 +97,11 @@ class Home:
             raise ForbiddenError(f"{found.name} is not a regular file")
         return found.open("rb")
 
-    def entries(self, path: PurePosixPath, after: str, count: int) -> list[Entry]:
-        """The first of a folder's whose names come after `after`. A file is its own only entry."""
+    def entries(self, path: PurePosixPath, after: str, count: int) -> tuple[list[Entry], list[str]]:
+        """The first of a folder's whose names come after `after`. A file is its own only entry.
+
+        Also, with escapes, the names that cannot be read: links that lead nowhere, and bytes that are no text.
+        """
         with explained("list", path):
             found = self.readable(path)
             if found.is_file():
@@ -107,19 +111,26 @@ class Home:
             else:
                 names = list({COMMON, *(os.listdir(found) if found.exists() else ())})
         entries: list[Entry] = []
-        for name in sorted(name for name in names if name > after and name.isprintable()):
-            with contextlib.suppress(OSError):  # it has just gone, or is a link to nothing that the user may read
+        unreadable = []
+        for name in sorted(name for name in names if name > after):
+            try:
+                if not is_plain_text(name) or "\\" in name:
+                    raise PermissionError
                 about = self.readable(path / name).stat()
                 is_folder = stat.S_ISDIR(about.st_mode)
                 entries.append(Entry(name, is_folder, 0 if is_folder else about.st_size, about.st_mtime))
+            except OSError:
+                if os.path.lexists(found / name):  # or else it has just gone
+                    unreadable.append(one_line(name))
             if len(entries) == count:
                 break
-        return entries
+        return entries, unreadable[:count]
 
     def remove(self, path: PurePosixPath, recursive: bool) -> None:
         """A folder goes with the last thing in it."""
         with explained("remove", path), self.locked():
-            found = self.writable(path)
+            is_link = path.parts[:1] != (COMMON,) and (self.files / path).is_symlink()  # wherever it leads
+            found = self._confined((self.files / path).parent) / path.name if is_link else self.writable(path)
             if found.is_symlink() or not found.is_dir():
                 found.unlink()
             elif recursive:

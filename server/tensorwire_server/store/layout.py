@@ -20,6 +20,11 @@ def file_name(name: str) -> str:
     return f"{re.sub('[^A-Za-z0-9]', '_', name)[:32]}~{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
 
+def is_draft(path: Path) -> bool:
+    """Whether it has a name that the server would have given it."""
+    return bool(re.fullmatch(r"(upload-[0-9a-z]{8,64}|[0-9a-f]{16})\.[0-9]+", path.name))
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -55,7 +60,7 @@ def take_over(given: Path) -> Path:
         make_folders(root / "users")
         if not os.access(root / "users", os.W_OK):
             raise InvalidArgumentError(f"cannot use the data folder {given}: its users/ cannot be written")
-        for draft in root.glob("users/*/drafts/*") if version else ():
+        for draft in filter(is_draft, root.glob("users/*/drafts/*")):
             draft.unlink()
     except BlockingIOError:
         raise InvalidArgumentError(f"another server is using the data folder {given}") from None

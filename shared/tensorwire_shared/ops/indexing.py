@@ -7,7 +7,7 @@ from tensorwire_shared.attributes import ELLIPSIS, OPERAND, AttrKind
 from tensorwire_shared.binding import bind
 from tensorwire_shared.errors import InvalidArgumentError, InvalidIndexError, InvalidTypeError
 from tensorwire_shared.formulas import if_negative, larger, smaller
-from tensorwire_shared.ops.shapes import broadcast, check_broadcasts_to, is_fixed, normal_axis, resized
+from tensorwire_shared.ops.shapes import agree, broadcast, check_broadcasts_to, is_fixed, normal_axis, resized
 from tensorwire_shared.registry import AXIS, Param, Result, op
 from tensorwire_shared.specs import Shape, Size, Spec
 
@@ -108,7 +108,7 @@ def _check_value(x: Spec, value: Spec, target: Shape) -> None:
     if value.weak and value.kind == "c" and x.kind not in "bc":
         raise InvalidTypeError(f"a complex number cannot be stored in {x.dtype}")
     shape = value.shape
-    while len(shape) > len(target) and shape[0] == 1:
+    while len(shape) > len(target) and agree(shape[0], 1):
         shape = shape[1:]
     check_broadcasts_to(shape, target)
 

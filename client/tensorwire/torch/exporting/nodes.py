@@ -119,7 +119,7 @@ class Recorder:
         leaves, structure = pytree.tree_flatten((args, kwargs))
         if torch.SymFloat in map(type, leaves):  # it becomes a tensor, which another form of the op may take
             leaves, op = [self._real_tensor(x) if type(x) is torch.SymFloat else x for x in leaves], op.overloadpacket
-        described = [x.spec if isinstance(x, Value) else x for x in leaves]
+        described = [x.spec.at(None) if isinstance(x, Value) else x for x in leaves]
         key = op, str(structure), *[x if isinstance(x, Spec) else repr(x) for x in described]
         if key not in self._sketches:
             shapes = [spec.shape for spec in specs if spec is not None]

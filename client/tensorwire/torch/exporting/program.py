@@ -101,8 +101,10 @@ def _symbols(exported: ExportedProgram, paths: list[_Path], dynamic_shapes: Any)
     ]
     symbols = Symbols()
     for dim, default, size in sorted(sizes, key=lambda each: not isinstance(each[0], str | Dim)):
-        name = getattr(dim, "root", dim).__name__ if isinstance(dim, Dim) else dim if isinstance(dim, str) else default
-        symbols.name(size, name, isinstance(dim, Dim), exported.range_constraints)
+        if isinstance(dim := getattr(dim, "root", dim), Dim):
+            symbols.name(size, dim.__name__, dim.min, exported.range_constraints)
+        else:
+            symbols.name(size, dim if isinstance(dim, str) else default, 0, exported.range_constraints)
     if sizes:
         environment = sizes[0][2].node.shape_env
         symbols.require([environment.replace(guard.expr) for guard in environment.guards])

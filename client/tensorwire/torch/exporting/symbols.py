@@ -13,7 +13,7 @@ from tensorwire_shared.errors import ProgramError
 from tensorwire_shared.feeds import Condition
 from tensorwire_shared.formulas import Formula, larger, smaller
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Any] = {
     "Add": lambda *parts: sum(parts),
     "Mul": lambda *parts: math.prod(parts),
     "Max": lambda *parts: functools.reduce(larger, parts),
@@ -51,7 +51,7 @@ class Symbols:
         self._ranges: dict[str, tuple[int, int, float]] = {}  # the example's size, the least and the most
         self.conditions: list[Condition] = []
 
-    def name(self, size: torch.SymInt, name: str, is_bounded_by_user: bool, ranges: Mapping[Any, Any]) -> None:
+    def name(self, size: torch.SymInt, name: str, least_given: int, ranges: Mapping[Any, Any]) -> None:
         """For the size of an input. PyTorch takes a least size of 2 for granted and lets 0 and 1 pass, as we do."""
         for symbol in size.node.expr.free_symbols - self.names.keys():
             formula = self.names[symbol] = formulas.named(name)
@@ -60,7 +60,7 @@ class Symbols:
             example = int(size.node.shape_env.size_hint(symbol))
             _, before, cap = self._ranges.get(name, (0, 2, math.inf))
             self._ranges[name] = example, max(least, before), min(most, cap)
-            if least > (0 if is_bounded_by_user else 2):
+            if least > 2 or least == least_given > 0:
                 self._require(formula - least, f"{name} >= {least}")
             if most < math.inf:
                 self._require(most - formula, f"{name} <= {most}")

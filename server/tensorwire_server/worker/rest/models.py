@@ -234,6 +234,7 @@ class FileEntry(BaseModel):
 
 class FileList(BaseModel):
     entries: list[FileEntry]
+    unreadable: list[str] = Field(description="Broken links, and names that no path can spell, with escapes.")
     more: bool = Field(description="If true, ask again with the last name as `after`.")
     used: int = Field(description="The bytes of this user's files and stored programs.")
     limit: int | None
@@ -241,6 +242,7 @@ class FileList(BaseModel):
 
 class UploadReply(BaseModel):
     received: int = Field(description="The bytes that the server has, and so the offset at which to go on.")
+    done: bool = Field(description="Whether an upload of this name has lately become a file.")
 
 
 class PlaceInfo(BaseModel):
