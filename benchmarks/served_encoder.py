@@ -29,7 +29,7 @@ import tensorwire as tw
 from measuring import HERE, MIB, Row, Setting, child, duration, paired
 
 EXAMPLE = runpy.run_path(str(HERE.parent / "examples/sentence_encoder.py"))
-BUCKETS, CALLERS, OVERLOAD_SECONDS = (16, 32, 64), 32, 60
+BUCKETS, CALLERS, OVERLOAD_SECONDS, MAX_OPEN = (16, 32, 64), 32, 60, 1000
 _ROUTE = "/v1/programs/encoder/run"
 Feed = dict[str, list[list[int]]]
 
@@ -159,7 +159,7 @@ async def _overload(setting: Setting, requests: list[bytes], rate: float) -> Row
     processes, start, sent, endless = setting.server.processes(), time.monotonic(), 0, itertools.cycle(requests)
     watcher = asyncio.ensure_future(watch())
     while (elapsed := time.monotonic() - start) < OVERLOAD_SECONDS:
-        for _ in range(int(elapsed * rate) - sent):
+        for _ in range(min(int(elapsed * rate) - sent, MAX_OPEN - len(calls))):
             calls.add(task := asyncio.ensure_future(call(next(endless))))
             task.add_done_callback(calls.discard)
             sent += 1
@@ -173,8 +173,9 @@ async def _overload(setting: Setting, requests: list[bytes], rate: float) -> Row
     counts = ", ".join(f"{outcomes[word]:,} {word}" for word in ("answered", "refused", "lost"))
     figure = f"memory {growth / MIB:+.0f} MiB in the last third; the slowest probe {duration(max(probes))}"
     is_met = is_watched and not outcomes["lost"] and growth < 32 * MIB and max(probes) < 1
-    job = f"Ten times that load, {rate:,.0f} requests a second, for {OVERLOAD_SECONDS} s"
-    return Row(job, counts, "", figure, "flat; none lost; probes answer", is_met)
+    times = 10 * sent / OVERLOAD_SECONDS / rate
+    job = f"{times:.1f} times that load, {sent / OVERLOAD_SECONDS:,.0f} requests a second, for {OVERLOAD_SECONDS} s"
+    return Row(job, counts, "", figure, "at 10 times: flat; none lost; probes answer", is_met and times > 9.9)
 
 
 def _serve_with_fastapi(device: str) -> None:

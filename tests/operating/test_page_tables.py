@@ -128,3 +128,16 @@ def test_memory_and_the_buttons_are_on_a_screen_of_any_width(page, member):
         with page.width(pixels):
             assert page.each("th.memory, td.memory, td button", is_seen) == [True] * 10, pixels
             assert set(page.each("html, .rows", "e.scrollWidth - e.clientWidth")) == {0}, pixels
+
+
+def test_a_program_shows_its_traffic(page, member):
+    vision = member("vision")
+    vision.connect()
+    with tw.static.program_guard(tw.static.Program()) as program:
+        program.output("y", tw.static.data("x", ("batch",)) + 1)
+    tw.static.serve("mine", program, batch="batch")
+    for feed in {"x": [1, 2, 3]}, {"x": [1]}, {}:
+        vision.http.post("/v1/programs/mine/run", json={"feed": feed})
+    page.open(vision.url, vision.token)
+    assert [page.column("programs", title) for title in ("Requests", "Errors", "Mean batch")] == [["3"], ["1"], ["2.0"]]
+    assert page.column("programs", "Mean latency")[0].endswith(" ms")

@@ -1,4 +1,4 @@
-"""Whatever a release stored opens whole. The first release wrote the files in data/, so never write them again."""
+"""Whatever a release stored opens whole. The first release of each format wrote its file in data/, so never write them again."""
 
 import importlib
 import pickle
@@ -60,6 +60,13 @@ def test_a_program(session):
     for count, (x, expected) in enumerate([([[1, 1], [0, 1]], [[3.5], [2.5]]), ([[-1, -1]], [[2.5]])], 1):
         y, calls = Executor().run(program, feed={"x": x}, fetch_list=["y", "calls"])
         assert (y.tolist(), calls.item()) == (expected, count)
+
+
+def test_a_program_with_named_sizes(session):
+    """It holds y = x[: n // 2] + [0, 10, 20, 30][: n // 2] + n."""
+    program = Program.load(DATA / "program-2.twp")
+    for x, expected in ([1, 1], [3]), ([1, 2, 3, 4, 5], [6, 17]):
+        assert Executor().run(program, feed={"x": x}, fetch_list=["y"])[0].tolist() == expected
 
 
 def test_a_users_file():
