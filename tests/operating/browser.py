@@ -23,7 +23,7 @@ class Page:
 
     def column(self, table, title):
         """Each cell's lines."""
-        return self.each(f"#{table} td[data-title={title}]")
+        return self.each(f"#{table} td[data-title='{title}']")
 
     def shows(self, selector, text=""):
         element = self.find(selector)

@@ -27,7 +27,7 @@ from tensorwire_shared.ops.control import bind_cond, bind_while
 from tensorwire_shared.places import CPU
 from tensorwire_shared.specs import WEAK, Spec
 
-_MAX_BINDINGS = 16
+_MIN_BINDINGS, _MAX_BOUND_OPS = 16, 20_000  # a served model meets dozens of batch sizes and lengths
 _HELD_PER_BYTE = 64  # what a byte of a program takes once it is decoded and bound
 # The positions of the inputs that nobody will read again, each with whether it must outlast a run that fails.
 LastReads = Mapping[int, bool]
@@ -160,7 +160,9 @@ class Defined:
 
     def __init__(self, block: Block) -> None:
         self.block = block
-        self._bindings: Cache[tuple[Any, ...], Executable] = Cache(_MAX_BINDINGS)
+        self._bindings: Cache[tuple[Any, ...], Executable] = Cache(
+            max(_MIN_BINDINGS, _MAX_BOUND_OPS // (len(block.ops) + 50) if block.names else 0)
+        )
 
     def run(
         self, executor: Executor, packed: bytes, inputs: list[Cell], last_reads: LastReads, journal: Journal | None

@@ -141,7 +141,7 @@ class Service:
         session = Session(user, mode, label, slot, lease or self.lease)
         self.sessions[session.id], worker.sessions[session.id] = (session, worker), session
         worker.tell(Open(session.id, payer.name, mode, session.slot))
-        session.log(logging.INFO, f"opened by {user.name!r}" + f" from {label!r}" * bool(label))
+        session.log(_level(session), f"opened by {user.name!r}" + f" from {label!r}" * bool(label))
         return session
 
     def _check_may_open(self, user: User) -> None:
@@ -219,7 +219,7 @@ class Service:
             self._lost.put(session.id, (session.user, reason))
         _drop_pipe(session)
         worker.tell(Close(session.id))
-        session.log(logging.INFO, f"closed ({logged or reason})")
+        session.log(_level(session), f"closed ({logged or reason})")
 
     async def close_and_free(self, session: Session, closer: User) -> None:
         """It waits a moment, so that the memory is there for whatever the caller does next."""
@@ -320,3 +320,8 @@ def _drop_pipe(session: Session) -> None:
     pipe, session.pipe = session.pipe, None
     if pipe is not None:
         pipe.close()
+
+
+def _level(session: Session) -> int:
+    """A served model would fill the log with two lines for each request."""
+    return logging.DEBUG if session.mode == "request" else logging.INFO

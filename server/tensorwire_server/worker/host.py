@@ -1,5 +1,6 @@
 """A worker's main thread: it carries out the front process's messages, and leaves all long work to other threads."""
 
+from tensorwire_server.worker.crew import Crew
 import contextlib
 import functools
 import os
@@ -43,7 +44,7 @@ class Host:
         self._pools = {place: Pool(place, self._borrow) for place in (CPU, *backends)}
         self._users: dict[str, User] = {}
         self._sessions: dict[str, Session] = {}  # the closed ones too, until they are freed
-        self._owner = ""
+        self._owner, self._crew = "", Crew("request")
         self._counting, self._loading = threading.Lock(), threading.Lock()
         self._stored_programs: Any = None
         self._published, self._programs = Shelf(self._on_shelving), Shelf(self._on_shelving, for_programs=True)
@@ -88,8 +89,7 @@ class Host:
                 start_thread(functools.partial(self._withdraw, name), "withdrawing")
             case messages.Rest() if descriptor is not None:
                 session, sock = self._sessions[message.session], _blocking(descriptor)
-                serve = functools.partial(self._rest.serve, self._stored, session, message, sock)
-                start_thread(serve, f"request-{session.id}")
+                self._crew.start(functools.partial(self._rest.serve, self._stored, session, message, sock))
 
     def _answer(self, question: Any, descriptor: int | None) -> Any:
         match question:

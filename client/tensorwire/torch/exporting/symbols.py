@@ -57,7 +57,7 @@ class Symbols:
             formula = self.names[symbol] = formulas.named(name)
             limits = ranges.get(symbol) or size.node.shape_env.var_to_range[symbol]
             least, most = int(limits.lower), int(limits.upper) if limits.upper.is_Integer else math.inf
-            example = int(size.node.shape_env.size_hint(symbol))
+            example = int(size.node.shape_env.backed_var_to_val[symbol])
             _, before, cap = self._ranges.get(name, (0, 2, math.inf))
             self._ranges[name] = example, max(least, before), min(most, cap)
             if least > 2 or least == least_given > 0:

@@ -1,9 +1,10 @@
 """Requests for one program that are waiting, and agree in their other sizes, run as one.
 
-One run goes at a time, so a lone request starts at once and a batch is whoever came meanwhile. It runs on the thread
-and in the session of its newest request, whose caller is the least likely to give up.
+One run goes at a time, so a lone request starts at once and a batch is whoever came meanwhile. It runs in the session
+of its newest request, whose caller is the least likely to give up.
 """
 
+from tensorwire_server.worker.crew import Crew
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from tensorwire_shared.errors import SessionLostError
 from tensorwire_shared.limits import MAX_BATCH_ROWS
 
 _LOOK_SECONDS = 0.25  # how soon a request whose caller has gone gives its memory back
+_RUNNERS = Crew("batch")
 
 
 @dataclass(eq=False)
@@ -96,9 +98,9 @@ class Batcher:
         """If the batch fails, each half is tried by itself, until the request at fault is alone."""
         try:
             if len(batch) == 1:
-                leader.outputs = self._served.launch(leader.workspace, bundle, leader.order)
+                leader.outputs = _RUNNERS.call(lambda: self._served.launch(leader.workspace, bundle, leader.order))
             else:
-                self._run_joined(leader.workspace, bundle, batch)
+                _RUNNERS.call(lambda: self._run_joined(leader.workspace, bundle, batch))
         except Exception:
             if len(batch) == 1 or leader.workspace.session.closed:
                 raise
