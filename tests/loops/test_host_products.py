@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorwire_server.backends.cpu.buffers import Buffers
-from tensorwire_server.backends.cpu.products import product_kernel
+from tensorwire_server.backends.cpu.products import few_rows_kernel, product_kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.places import CPU
@@ -22,9 +22,9 @@ LAYOUTS = [
 ]
 
 
-def kernel_for(name, *arrays):
+def kernel_for(name, *arrays, lowered=product_kernel):
     call, specs = Call(name, {}), tuple(spec_of(x.shape, dtypes.as_dtype(x.dtype), CPU) for x in arrays)
-    return product_kernel(Buffers(), call, specs, call.infer(specs))
+    return lowered(Buffers(), call, specs, call.infer(specs))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,19 @@ def test_it_is_accurate_and_its_bits_do_not_depend_on_strides(rows, terms, colum
             np.testing.assert_array_equal(linear(first(x), second(weight), second(bias)), shifted)
 
 
+@pytest.mark.parametrize(("rows", "terms", "columns"), [((16,), 384, 97), ((2, 13), 515, 301), ((96,), 9, 1000)])
+def test_few_rows_by_a_large_weight(rows, terms, columns):
+    draw = np.random.default_rng(0)
+    x, weight, bias = (draw.standard_normal(s, "float32") for s in ((*rows, terms), (columns, terms), columns))
+    exact, bound = x.astype(float) @ weight.T, 4e-7 * (abs(x) @ abs(weight.T) + abs(bias))
+    linear = kernel_for("linear", x, weight, bias, lowered=few_rows_kernel).fn
+    shifted = linear(x, weight, bias)
+    assert (abs(linear(x, weight) - exact) <= bound).all() and (abs(shifted - exact - bias) <= bound).all()
+    for first in LAYOUTS:
+        for second in LAYOUTS:
+            np.testing.assert_array_equal(linear(first(x), second(weight), second(bias)), shifted)
+
+
 def test_broadcasts_and_values_that_are_not_finite():
     x, weight = np.zeros((50, 70), "float32"), np.broadcast_to(np.float32(2), (70, 100))
     x[3, 69], x[49, 0], x[20] = np.inf, np.nan, 1
@@ -59,5 +72,5 @@ def test_it_leaves_what_its_tiles_do_not_fit(shapes):
 
 def test_a_helper_that_finds_no_task_touches_no_array():
     """Its block names arrays at address 0, which stand for those that have been freed."""
-    late = "from tensorwire_server.backends.cpu import products; products._code().run(products._Block())"
+    late = "from tensorwire_server.backends.cpu import products; products._code(products._NARROW).run(products._Block())"
     assert subprocess.run([sys.executable, "-c", late]).returncode == 0

@@ -16,7 +16,7 @@ from tensorwire_server.backends.cpu.compiler import is_supported
 from tensorwire_server.backends.cpu.direct import direct
 from tensorwire_server.backends.cpu.loops import HostLoops
 from tensorwire_server.backends.cpu.pooling import max_pool_kernel
-from tensorwire_server.backends.cpu.products import product_kernel, suits_this_processor
+from tensorwire_server.backends.cpu.products import few_rows_kernel, product_kernel, suits_this_processor
 from tensorwire_server.backends.loops.kernels import able_to_follow, fused, generated
 from tensorwire_server.backends.loops.recipes import Case
 from tensorwire_server.backends.reference import lowering
@@ -77,9 +77,9 @@ class CpuBackend(Backend):
         if loop is not None and _pays(loop):
             return loop
         if self._has_loops and call.name in ("matmul", "linear"):
-            product = product_kernel(self._buffers, call, inputs, outputs)
-            if product is not None and suits_this_processor():
-                return product
+            for lowered, feature in (product_kernel, "AVX512F"), (few_rows_kernel, "AVX2"):
+                if (product := lowered(self._buffers, call, inputs, outputs)) and suits_this_processor(feature):
+                    return product
         if library := self._aten.kernel(call, inputs, outputs):
             return library
         kernel = lowering.lower(self, call, inputs, outputs)
