@@ -13,7 +13,8 @@ class HostBridge:
 
     def start(self, torch: Any) -> None:
         self._torch = torch
-        torch.set_num_threads(min(torch.get_num_threads(), machine.cpu_count()))
+        if torch.get_num_threads() > machine.cpu_count():  # any call also makes MKL use every thread on small products
+            torch.set_num_threads(machine.cpu_count())
         TEAM.join_openmp(torch._C.__file__)
 
     def borrow(self, array: Array) -> Any:
