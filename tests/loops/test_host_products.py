@@ -72,5 +72,7 @@ def test_it_leaves_what_its_tiles_do_not_fit(shapes):
 
 def test_a_helper_that_finds_no_task_touches_no_array():
     """Its block names arrays at address 0, which stand for those that have been freed."""
-    late = "from tensorwire_server.backends.cpu import products; products._code(products._NARROW).run(products._Block())"
+    late = (
+        "from tensorwire_server.backends.cpu import products; products._code(products._NARROW).run(products._Block())"
+    )
     assert subprocess.run([sys.executable, "-c", late]).returncode == 0

@@ -67,7 +67,10 @@ class ProductPrinter(BlockPrinter):
 
     def _task(self, task: str) -> None:
         f, field = self._f, self._field
-        rows, across = field("task_rows"), f.integer("sdiv", f.integer("add", field("columns"), self._width - 1), self._width)
+        rows, across = (
+            field("task_rows"),
+            f.integer("sdiv", f.integer("add", field("columns"), self._width - 1), self._width),
+        )
         top = f.least(f.integer("mul", f.integer("sdiv", task, across), rows), f.integer("sub", field("rows"), rows))
         left = f.integer("mul", f.integer("srem", task, across), self._width)
         column = f.least(left, f.integer("sub", field("columns"), self._width))

@@ -38,7 +38,9 @@ def _code(tile: tuple[int, int]) -> Code:
     return Code(ProductPrinter(*tile, streams=tile == _NARROW).text())
 
 
-def _product(buffers: Buffers, tile: tuple[int, int], shape: Shape, rows: int, terms: int, columns: int) -> _Product | None:
+def _product(
+    buffers: Buffers, tile: tuple[int, int], shape: Shape, rows: int, terms: int, columns: int
+) -> _Product | None:
     """It takes two matrices, and a dense row to add or None."""
     width, work, empty = tile[1], rows * terms * columns, buffers.empty
     panels = -(-columns // width)
