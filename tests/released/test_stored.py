@@ -1,4 +1,4 @@
-"""Whatever a release stored opens whole. The first release of each format wrote its file in data/, so never write them again."""
+"""Whatever a release stored opens whole. Each format's first release wrote its file in data/, so never write them."""
 
 import importlib
 import pickle

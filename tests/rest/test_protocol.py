@@ -47,7 +47,7 @@ def numbers(value):
 
 
 def test_the_page_lists_every_instruction_and_kind_of_attribute():
-    listed = re.findall(r'^\| `\["(\w+)", (?:id|ticket)', PAGE, re.MULTILINE)
+    listed = re.findall(r'^(?:\| )?`\["(\w+)", (?:id|ticket)', PAGE, re.MULTILINE)
     assert {instructions.kind_of((name, 0)) for name in listed} == set(typing.get_args(instructions.Control))
     assert {kind.name: kind.value for kind in tw.AttrKind} == KINDS
 

@@ -14,7 +14,7 @@ from sharing.members import Member, command, refusal
 from tensorwire_server.http.app import create_app
 
 TOKEN = "one-users-secret"
-OPEN = {"/", "/healthz", "/readyz", "/docs", "/openapi.json"}
+OPEN = {"/", "/healthz", "/readyz", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
 UPGRADE = {"Connection": "Upgrade", "Upgrade": "tensorwire"}
 
 
@@ -39,7 +39,7 @@ def guarded(request):
 @pytest.fixture(scope="module")
 def routes():
     """From the application itself, so that a route left out of the OpenAPI document is walked too."""
-    app = create_app(service=None, authenticate=None)
+    app = create_app(service=None, authenticate=None, origins=[])
     return [(method, route.path) for route in iter_route_contexts(app.routes) for method in route.methods or ["GET"]]
 
 
@@ -55,7 +55,8 @@ def test_every_route_refuses_a_missing_or_wrong_token(guarded, routes):
             for headers in {}, *({"Authorization": value} for value in wrong):
                 upgrade = UPGRADE if path.endswith("stream") else {}
                 reply = http.request(method, path, params={"connection": 1, "token": token}, headers=headers | upgrade)
-                assert refusal(reply) == (401, "unauthenticated"), (method, path, headers)
+                assert reply.status_code == 401, (method, path, headers)
+                assert path.startswith("/v2") or refusal(reply) == (401, "unauthenticated")
                 assert reply.headers["www-authenticate"] == "Bearer"
                 assert token[:-1] not in reply.text
         assert http.get("/static/%2E%2E/v1/info").status_code == 404

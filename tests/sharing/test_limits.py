@@ -96,7 +96,7 @@ def test_lists_in_one_message(team):
     [
         ("POST /v1/ops/add", "application/json", 32 * MIB),
         ("POST /v1/ops/add", wire.MSGPACK, 1024 * MIB),
-        ("PUT /v1/programs/big", "application/octet-stream", 1024 * MIB),
+        ("PUT /v1/programs/big", "application/octet-stream", 1 << 50),
     ],
 )
 def test_a_long_body_is_refused_before_it_is_sent(server, line, kind, limit):
