@@ -161,7 +161,10 @@ from tensorwire.publishing import lookup, publish, published, unpublish
 from tensorwire.structured import SelectedRows, TensorArray
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.scope import device_guard, enable_grad, no_grad
+from tensorwire.tracing.jacobian import hessian, jacobian
 from tensorwire.tracing.jit import jit
+from tensorwire.tracing.scan import scan
+from tensorwire.tracing.vmap import vmap
 from tensorwire_shared import __version__
 from tensorwire_shared.attributes import Attribute, AttrKind
 from tensorwire_shared.dtypes import (
@@ -236,5 +239,6 @@ __all__ = [
     "subtract", "sum", "swapaxes", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "to_layout", "to_numpy", "top_k", "tril", "triu", "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all",
     "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "where", "zeros",
-    "zeros_like", "jit", "profile", "lookup", "publish", "published", "unpublish",
+    "zeros_like", "jit", "profile", "lookup", "publish", "published", "unpublish", "vmap", "scan", "jacobian",
+    "hessian",
 ]  # fmt: skip

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorwire.connection.sites import warn
 from tensorwire.core.current import current_session
+from tensorwire.core.session import session_of
 from tensorwire.functions.creation import asarray
 from tensorwire.tensor import dlpack
 from tensorwire.tensor.base import Tensor
@@ -38,6 +39,8 @@ def namespace(api_version: str | None) -> ModuleType:
 def implicit_download(x: Tensor) -> Any:
     """The value, for a library that asked for it without the user's saying so."""
     array = x.numpy()
+    if profile := session_of(x._value).profile:
+        profile.record_download(array.nbytes)
     _warn_of_cut(x)
     return array
 

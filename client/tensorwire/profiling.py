@@ -38,6 +38,11 @@ class Total(NamedTuple):
     seconds: float
 
 
+class Download(NamedTuple):
+    line: str  # "file:line"
+    nbytes: int
+
+
 def _totals(events: Iterable[Event]) -> dict[str, Total]:
     totals: dict[str, Total] = {}
     for event in events:
@@ -66,6 +71,7 @@ class Profile:
         self.seconds = 0.0
         self.bytes_up = self.bytes_down = 0
         self.promotions: Counter[str] = Counter()  # ops that turned float32 into float64, by file and line
+        self.downloads: list[Download] = []  # those that another library asked for
         self.op_events: list[Event] = []
         self.wait_events: list[Event] = []
         self._own_package = _package(next(_callers()))
@@ -94,6 +100,9 @@ class Profile:
     def record_wait(self, started: float) -> None:
         seconds, thread = time.perf_counter() - started, threading.current_thread().name
         self.wait_events.append(Event(self._line(), thread, started - self.started, seconds))
+
+    def record_download(self, nbytes: int) -> None:
+        self.downloads.append(Download(self._line(), nbytes))
 
     def record_op(self, call: Call, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
         if call.name in _NOT_PROMOTING or call.attrs.get("dtype") is not None or outputs[0].dtype != dtypes.float64:
@@ -133,6 +142,10 @@ class Profile:
         if len(ops) > _ROWS:
             lines.append(f"{'':>31}and {len(ops) - _ROWS} more")
         lines += _table("Line that waited", [(_with_source(line), total) for line, total in self.waits.items()])
+        if self.downloads:
+            lines += ["", f"{'Count':>8} {'Each':>10}  Line that downloaded implicitly"]
+            for (line, nbytes), count in Counter(self.downloads).items():
+                lines.append(f"{count:>8} {format_size(nbytes):>10}  {_with_source(line)}")
         if self.promotions:
             lines += ["", f"{'Count':>8}  Line that promoted float32 to float64"]
             lines += [f"{count:>8}  {_with_source(line)}" for line, count in self.promotions.most_common()]

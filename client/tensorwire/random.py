@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 from tensorwire.connection.sites import warn
 from tensorwire.core.current import current_session
 from tensorwire.core.session import Session
+from tensorwire.core.streams import Stream
 from tensorwire.functions import arguments
 from tensorwire.functions.arguments import Integers, Operand, optional_dtype
 from tensorwire.tensor.base import Tensor
@@ -46,9 +47,11 @@ def set_state(state: Any) -> None:
     current_session().random_state = parts[0], parts[1]
 
 
-def next_key(near: Tensor | None = None) -> tuple[Any, ...]:
+def next_key(near: Tensor | None = None, stream: Stream | None = None) -> tuple[Any, ...]:
     if (region := scope.get().region) is not None:
-        return region.next_key()
+        return region.next_key(stream)
+    if stream is not None:
+        return stream.take_keys(1)
     owner = None if near is None else near._value.owner
     return (owner if isinstance(owner, Session) else current_session()).take_keys(1)
 

@@ -3,6 +3,7 @@
 import reprlib
 from typing import ClassVar
 
+from numpy.exceptions import AxisError as NumpyAxisError
 from numpy.linalg import LinAlgError as NumpyLinAlgError
 
 _BY_CODE: dict[str, type["TensorwireError"]] = {}
@@ -31,7 +32,7 @@ class InvalidIndexError(TensorwireError, IndexError, code="invalid_index"):
     """An index that is malformed or out of range."""
 
 
-class AxisError(InvalidArgumentError, IndexError, code="invalid_axis"):
+class AxisError(InvalidArgumentError, NumpyAxisError, code="invalid_axis"):
     """An axis that the tensor does not have."""
 
 

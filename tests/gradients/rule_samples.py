@@ -12,6 +12,11 @@ import numpy as np
 
 import tensorwire as tw
 from tensorwire import fft, linalg, nn
+from tensorwire.functions.counting import count_between, count_integers
+from tensorwire.functions.linear_algebra import convolve
+from tensorwire.functions.logic import refuse_if
+from tensorwire.functions.searching import select_ranks
+from tensorwire.linalg.pseudoinverse import least_squares
 from tensorwire.tensor.dispatch import apply, dispatch
 
 OP_SAMPLES, COMPOSED = defaultdict(list), defaultdict(list)
@@ -370,3 +375,12 @@ for name in "normal", "uniform":
 composed("meshgrid", tw.meshgrid, (2,), (3,))
 composed("broadcast_arrays", tw.broadcast_arrays, (2, 1), (3,))
 composed("asarray", lambda x, y: tw.asarray([[x, y], [y, x]]), (), ())
+
+# What tensorwire.numpy stands on
+reals("select_ranks", lambda x: select_ranks(x, (2, 0, 2), 1), (2, 4, 3))
+reals("bincount", lambda w: count_integers(tw.asarray([3, 0, 3, 1]), 5, w), (4,))
+reals("histogram", lambda w: count_between(tw.asarray([-1, 0, 1.5, 2, 3]), tw.arange(3), w), (5,))
+reals("refuse_if", lambda x: refuse_if(x, x > 9, "too large"), (3,))
+for mode, shapes in itertools.product(("full", "valid"), [((5,), (2,)), ((2,), (5,)), ((3,), (3,))]):
+    both("convolve", partial(convolve, mode=mode), *shapes)
+both("lstsq", lambda a, b: least_squares(a, b, 1e-12)[:2], (4, 2), (4, 3), table=COMPOSED)

@@ -9,7 +9,7 @@ from tensorwire.autograd.shaping import filled, unbroadcast
 from tensorwire.core.context import setting
 from tensorwire.core.current import home
 from tensorwire.core.session import Remote
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.ops import local, moved
@@ -41,7 +41,7 @@ def own(grad: Any, history: bool = True) -> Any:
     """A gradient as a tensor that is no other's alias, so that a write to it stays there."""
     if isinstance(grad, structured.SelectedRows):
         return grad.of_parts(own(grad.rows, history), own(grad.value, history), grad.height)
-    return Tensor(grad._value, grad._edge if history else None)
+    return in_manner_of(grad, Tensor(grad._value, grad._edge if history else None))
 
 
 def dense(grad: Any) -> Any:
@@ -89,7 +89,7 @@ def step(node: Node[Any], grads: Sequence[Any], wanted: Sequence[bool]) -> list[
     ]
 
 
-def _leading_to(targets: Collection[Edge], roots: Sequence[Node[Any]]) -> set[Node[Any]]:
+def leading_to(targets: Collection[Edge], roots: Sequence[Node[Any]]) -> set[Node[Any]]:
     """The nodes from which a gradient can reach one of the targets."""
     earliest = min((node.order for node, _ in targets), default=0)
     seen, stack = set(roots), list(roots)
@@ -145,7 +145,7 @@ def propagate(
             if out._edge is not None:
                 like = like_of(out._value)
                 send(out._edge, filled("ones", like) if grad is None else cotangent(grad, like))
-        leading = None if targets is None else _leading_to(targets, list(pending))
+        leading = None if targets is None else leading_to(targets, list(pending))
         while heap:
             node = heapq.heappop(heap)[2]
             arrived = pending.pop(node)

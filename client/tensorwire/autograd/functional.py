@@ -8,7 +8,7 @@ from typing import Any
 from tensorwire import tree
 from tensorwire.autograd.engine import own, propagate
 from tensorwire.core.context import setting
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.ops import local, strong, zeros_as
 from tensorwire.tensor.scope import enable_grad, grad_enabled
@@ -71,14 +71,21 @@ class _Identity(Node[tuple[()]]):
         return grads
 
 
-def _watched(x: Any, nested: bool) -> Tensor:
+def watched_copy(x: Any, nested: bool) -> Tensor:
+    """A leaf of its own or, if `nested`, a step of its own in the history of `x`."""
     source = strong(local(to_tensor(x)))
     if source.dtype == dtypes.bool_:
         raise InvalidTypeError("a bool tensor cannot have a gradient")
-    watched = Tensor(source._value, (Leaf(guarded=False), 0))
+    watched = in_manner_of(source, Tensor(source._value, (Leaf(guarded=False), 0)))
     if nested and source._edge is not None:
         link(_Identity("value_and_grad", [source], [watched], ()), [watched])
     return watched
+
+
+def check_argnums(positions: Sequence[int], count: int) -> None:
+    if len({n % count for n in positions if -count <= n < count}) < len(positions):
+        shown = positions[0] if len(positions) == 1 else tuple(positions)
+        raise GradientError(f"argnums={shown} must name different ones of the {count} positional arguments")
 
 
 def value_and_grad(
@@ -94,12 +101,10 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        named = {n % len(args) for n in positions if -len(args) <= n < len(args)}
-        if len(named) < len(positions):
-            raise GradientError(f"argnums={argnums} must name different ones of the {len(args)} positional arguments")
+        check_argnums(positions, len(args))
         nested = differentiating.get() and grad_enabled.get()
         leaves, structure = tree.flatten(tuple(args[n] for n in positions))
-        inputs = [_watched(leaf, nested) for leaf in leaves]
+        inputs = [watched_copy(leaf, nested) for leaf in leaves]
         arguments = list(args)
         for n, argument in zip(positions, tree.unflatten(structure, map(own, inputs))):
             arguments[n] = argument

@@ -15,7 +15,16 @@ from tensorwire.tensor.rules import gradient
 from tensorwire.tensor.tape import Like
 from tensorwire.tensor.views import take_view
 from tensorwire_shared.errors import InvalidArgumentError, brief
-from tensorwire_shared.ops.shapes import agree, check_rank, is_fixed, normal_axes, normal_axis, shapes_agree, stated
+from tensorwire_shared.ops.shapes import (
+    agree,
+    check_rank,
+    is_fixed,
+    known,
+    normal_axes,
+    normal_axis,
+    shapes_agree,
+    stated,
+)
 
 
 def pair(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
@@ -102,3 +111,20 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     if x2.ndim == 1:
         return matmul(conjugate(x1), x2)
     return apply("getitem", conjugate(x1)[..., None, :] @ x2[..., None], index=("...", 0, 0))
+
+
+def convolve(x1: Tensor, x2: Tensor, mode: str) -> Tensor:
+    """`mode` is "full" or "valid"."""
+    return apply("convolve", x1, x2, mode=mode)
+
+
+def _convolve_gradient(g: Tensor, other: Tensor, like: Like, mode: str) -> Tensor:
+    length, others = known(like.shape + other.shape, "the gradient of convolve")
+    return convolve(g, conjugate(other[::-1]), "full" if mode == "valid" and length >= others else "valid")
+
+
+gradient(
+    "convolve",
+    lambda g, y, x_like, mode: _convolve_gradient(g, y, x_like, mode),
+    lambda g, x, y_like, mode: _convolve_gradient(g, x, y_like, mode),
+)

@@ -118,3 +118,11 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
 
 
 gradient("where", None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g))
+
+
+def refuse_if(x: Tensor, wrong: Tensor, message: str) -> Tensor:
+    """`x`, unless an element of `wrong` is true. Then the next wait raises."""
+    return apply("refuse_if", x, wrong, message=message)
+
+
+gradient("refuse_if", lambda g: g)

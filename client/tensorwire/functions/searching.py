@@ -1,5 +1,6 @@
 """Searching, sorting and sets. A function whose result's size depends on the data waits for the server."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorwire.functions.arguments import Integers, Operand, along, integer, optional_integer, size, tensor
@@ -83,6 +84,16 @@ def top_k(x: Operand, k: int, /, axis: int = -1, *, largest: bool = True) -> Top
 
 
 gradient("top_k", lambda g, x_like, outs, axis: None if g is None else put_along_axis(g, x_like, outs[1], axis))
+
+
+def select_ranks(x: Tensor, ranks: Sequence[int], axis: int) -> Tensor:
+    """What `sort` would put at these positions, found without sorting."""
+    return apply("select_ranks", x, ranks=tuple(ranks), axis=axis)
+
+
+gradient(
+    "select_ranks", lambda g, x, ranks, axis: put_along_axis(g, x, take(argsort(x, axis), list(ranks), axis), axis)
+)
 
 
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:

@@ -1,15 +1,15 @@
-"""The pseudo-inverse, and the cut-off under which a singular value counts as zero."""
+"""The pseudo-inverse, least squares, and the cut-off under which a singular value counts as zero."""
 
-from tensorwire.autograd.shaping import widened
+from tensorwire.autograd.shaping import conjugate, widened
 from tensorwire.functions.arguments import Operand, tensor
 from tensorwire.functions.data_types import finfo
 from tensorwire.functions.linear_algebra import adjoint
 from tensorwire.functions.logic import greater, where
-from tensorwire.linalg.decompositions import svd
+from tensorwire.linalg.decompositions import svd, svdvals
 from tensorwire.linalg.degeneracy import Precision, anywhere
 from tensorwire.tensor.base import Tensor
-from tensorwire.tensor.dispatch import apply
-from tensorwire.tensor.rules import gradient
+from tensorwire.tensor.dispatch import apply, dispatch
+from tensorwire.tensor.rules import gradient, refuse_gradient
 from tensorwire.tensor.tape import is_recorded
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.shapes import check_rank, known
@@ -66,3 +66,17 @@ def _pinv_gradient(g: Tensor, x: Tensor, y: Operand, out: Tensor) -> Tensor:
 
 
 gradient("pinv", _pinv_gradient)
+
+
+def least_squares(x1: Tensor, x2: Tensor, rtol: float) -> list[Tensor]:
+    """For two matrices: the solution, each column's squared distance, the rank and the singular values."""
+    if not is_recorded(x1, x2):
+        return dispatch("lstsq", [x1, x2], {"rtol": rtol})
+    x1 = x1.astype(dtypes.promote(dtypes.inexact(x1.dtype), dtypes.inexact(x2.dtype)), copy=False)
+    solution, values = pinv(x1, rtol=rtol) @ x2, svdvals(x1)
+    misses = x1 @ solution - x2
+    distances = (misses * conjugate(misses)).real.sum(0)
+    return [solution, distances, above_cutoff(values, rtol).sum(dtype=dtypes.int32), values]
+
+
+refuse_gradient("lstsq", "where one is wanted, the solution comes from pinv")

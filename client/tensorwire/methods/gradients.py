@@ -6,7 +6,7 @@ from typing import Any
 from tensorwire.autograd import engine
 from tensorwire.structured import SelectedRows
 from tensorwire.tensor import tape
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.ops import local
 from tensorwire_shared.errors import GradientError
 
@@ -51,7 +51,7 @@ class Gradients:
 
     def detach(self: Tensor) -> Tensor:
         """The same value with no history. Later writes to either tensor do not reach the other."""
-        return Tensor(local(self)._value)
+        return in_manner_of(self, Tensor(local(self)._value))
 
     def register_hook(self: Tensor, hook: Callable[[Any], Any]) -> tape.Hook:
         """Call `hook` with this tensor's gradient. What it returns, unless None, is used instead."""

@@ -9,7 +9,7 @@ from tensorwire.functions.creation import asarray, zeros_like
 from tensorwire.static.numbers import FixedFloat, symbol
 from tensorwire.static.region import Region, current_region, values_of
 from tensorwire.static.sharing import BranchSharing
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.dispatch import dispatch
 from tensorwire.tensor.ops import destination, moved, strong
@@ -22,7 +22,7 @@ from tensorwire_shared.dtypes import promote
 from tensorwire_shared.errors import ProgramError, brief
 from tensorwire_shared.specs import WEAK, Spec
 
-refuse_gradient("while_loop", "a loop keeps nothing of its iterations; write a fixed number of them as a Python loop")
+refuse_gradient("while_loop", "a loop keeps nothing of its iterations; for a fixed number of them, use tw.scan")
 refuse_gradient("run", "an executor keeps no history; build the gradients into the program with static.gradients")
 
 
@@ -63,9 +63,10 @@ def _close(
     return blocks, list(sources.values())
 
 
-def _emit(name: str, inputs: Sequence[Tensor], sources: Sequence[Tensor], **blocks: Any) -> list[Tensor]:
+def emit_blocks(name: str, inputs: Sequence[Tensor], sources: Sequence[Any], **blocks: Any) -> list[Tensor]:
     captures = tuple(Var(len(inputs) + n) for n in range(len(sources)))
-    return dispatch(name, [*inputs, *sources], {**blocks, "captures": captures, "place": destination(None)[1]})
+    near = None if scope.get().region else next(x for x in (*inputs, *sources) if isinstance(x, Tensor))
+    return dispatch(name, [*inputs, *sources], {**blocks, "captures": captures, "place": destination(None, near)[1]})
 
 
 def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
@@ -94,6 +95,8 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
     sharing = BranchSharing(regions, given)
     outputs = _branch(symbol(pred._value), regions, sharing.with_scalars([first, second]))
     results = iter(sharing.linked(outputs))
+    for out, x, y in zip(outputs, first, second):
+        out._manner = x._manner or y._manner
     return tree.unflatten(structure, [x if _is_static(x) else next(results) for x in leaves])
 
 
@@ -112,7 +115,7 @@ def _branch(pred: Tensor, regions: Sequence[Region], results: Sequence[Sequence[
         return []
     blocks, sources = _close(regions, [(), ()], results)
     with no_grad():
-        outputs = _emit("cond", [pred], sources, branches=tuple(blocks))
+        outputs = emit_blocks("cond", [pred], sources, branches=tuple(blocks))
     tracked = [any(x._edge is not None for x in pair) for pair in zip(*results)]
     if grad_enabled.get() and any(tracked):
         node = _CondNode("cond", sources, outputs, _Saved(pred, regions, results, sources))
@@ -180,12 +183,12 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: An
         regions, params = [Region(parent), Region(parent)], []
         for region in regions:
             region.iteration = region.parameter(WEAK[int])
-            params.append([region.iteration, *(region.parameter(x._value.spec) for x in state)])
+            params.append([region.iteration, *(in_manner_of(x, region.parameter(x._value.spec)) for x in state)])
         with entering(regions[0], guard):
             test = [_settled(regions[0], cond(*tree.unflatten(structure, map(own, params[0][1:]))))]
         with entering(regions[1], guard):
             step = [_settled(regions[1], new, x) for new, x in zip(advance(list(map(own, params[1][1:]))), state)]
         blocks, sources = _close(regions, params, [test, step])
-        state = _emit("while_loop", state, sources, cond=blocks[0], body=blocks[1])
+        state = emit_blocks("while_loop", state, sources, cond=blocks[0], body=blocks[1])
     result = tree.unflatten(structure, state)
     return result if several else result[0]

@@ -14,10 +14,11 @@ from tensorwire.core import transfer
 from tensorwire.core.context import setting
 from tensorwire.core.session import Remote, Session
 from tensorwire.core.sink import Value
+from tensorwire.core.streams import Stream
 from tensorwire.static import sizes
 from tensorwire.static.numbers import symbol
 from tensorwire.tensor import undecided
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.scope import Tracer, entering, grad_enabled, scope
 from tensorwire.tensor.steps import Reshape
 from tensorwire.tensor.tape import Edge, Leaf, is_guarded_leaf, node_of
@@ -65,22 +66,22 @@ class ProxyLeaf(Leaf):
         self._grad, self.is_set = grad, True
 
 
-class _BlockLeaf(Leaf):
+class BlockLeaf(Leaf):
     """A proxy's leaf in a branch or a loop, where a change to `.grad` would be lost."""
 
-    def __init__(self) -> None:
-        self._made = False
+    def __init__(self, body: str) -> None:
+        self._body, self._made = body, False
         super().__init__(guarded=False)
         self._made = True
 
     @property
     def grad(self) -> Any:
-        raise ProgramError("a branch or loop body cannot use the .grad of a tensor from outside it; read it before")
+        raise ProgramError(f"{self._body} cannot use the .grad of a tensor from outside it; read it before")
 
     @grad.setter
     def grad(self, grad: Any) -> None:
         if self._made:
-            raise ProgramError("a branch or loop body cannot set the .grad of a tensor from outside it")
+            raise ProgramError(f"{self._body} cannot set the .grad of a tensor from outside it")
 
 
 class Upload(NamedTuple):
@@ -101,11 +102,23 @@ class Capture:
         return self.proxy._value is not self.initial._value
 
 
+@dataclass(slots=True)
+class Draws:
+    """The parameters for a stream's key, and how many keys a run takes."""
+
+    seed: Tensor
+    counter: Tensor
+    count: int = 0
+
+
 class Region(Tracer):
+    body = "a branch or loop body"  # as errors name it
+
     def __init__(self, parent: "Region | None" = None, session: Session | None = None) -> None:
         """With neither a parent nor a session it is a static program, whose places float until it is run."""
         super().__init__(parent.session if parent else session)
         self.parent = parent
+        self.is_pure = parent is not None  # it may change nothing outside it
         self.lineage: list[Region] = [*(parent.lineage if parent else ()), self]
         if len(self.lineage) > MAX_BLOCK_DEPTH + 1:
             raise LimitError(f"branches and loops may be nested {MAX_BLOCK_DEPTH} deep")
@@ -114,6 +127,7 @@ class Region(Tracer):
         self.uploaded: list[Upload] = []
         self.key: tuple[Tensor, ...] = ()  # the seed and counter
         self.draws = 0
+        self.streams: dict[Stream, Draws] = {}
         self.iteration: Tensor | None = None  # in a loop's body
         self.numbers_read: set[int] = set()  # the parameters behind the numbers whose values were asked for
         self.reshapes: list[tuple[Tensor, Reshape, bool]] = []  # of proxies, and whether each gave a view
@@ -169,7 +183,7 @@ class Region(Tracer):
         if (view := view_of(x)) is not None:
             root = self.local(view.root)
             with entering(self), setting(grad_enabled, view.tracked):
-                return attach(replay(root, view.steps), View(root, view.steps, view.tracked))
+                return attach(in_manner_of(x, replay(root, view.steps)), View(root, view.steps, view.tracked))
         if id(x) not in self.captures:
             self.capture(id(x), x)
         return self.captures[id(x)].proxy
@@ -179,20 +193,21 @@ class Region(Tracer):
         key = outer._value, outer._edge
         if (id(outer), key) not in self._stand_ins:
             capture = self.captures.get(key) or self.capture(key, symbol(*key))
-            proxy = self._stand_ins[id(outer), key] = symbol(capture.initial._value, capture.initial._edge)
+            proxy = in_manner_of(outer, symbol(capture.initial._value, capture.initial._edge))
+            self._stand_ins[id(outer), key] = proxy
             self._proxies[id(proxy)] = outer
         return self._stand_ins[id(outer), key]
 
     def capture(self, key: Hashable, source: Tensor) -> Capture:
         node = node_of(source)
         leaf: Leaf | None = None
-        if node is not None and self.parent is not None:
-            leaf = _BlockLeaf()
+        if node is not None and self.is_pure:
+            leaf = BlockLeaf(self.body)
         elif isinstance(node, Leaf) and node.guarded:
             leaf = Leaf() if self.floating else ProxyLeaf(self, key, node)
         elif node is not None:
             leaf = Leaf(guarded=is_guarded_leaf(root_of(source)))
-        proxy = self.parameter(source._value.spec, None if leaf is None else (leaf, 0))
+        proxy = in_manner_of(source, self.parameter(source._value.spec, None if leaf is None else (leaf, 0)))
         capture = self.captures[key] = Capture(source, proxy, symbol(proxy._value, proxy._edge))
         self._proxies[id(proxy)] = capture
         return capture
@@ -208,8 +223,8 @@ class Region(Tracer):
         self.reshapes.append((proxy, reshape, is_view))
 
     def check_write(self, root: Tensor) -> None:
-        if self.parent is not None and self.is_proxy(root):
-            raise ProgramError("a branch or loop body cannot write to a tensor from outside it; return the new value")
+        if self.is_pure and self.is_proxy(root):
+            raise ProgramError(f"{self.body} cannot write to a tensor from outside it; return the new value")
 
     def note_write(self, root: Tensor) -> None:
         """Whatever may share elements with `root` gets a variable that no result may depend on."""
@@ -233,14 +248,25 @@ class Region(Tracer):
         else:
             self.parent.note_read([c.source._value for c in self.captures.values() if c.initial._value.id in needed])
 
-    def next_key(self) -> tuple[Tensor, ...]:
+    def next_key(self, stream: Stream | None = None) -> tuple[Any, ...]:
         """The key that an eager run would have used, and then the iteration of each loop around the draw."""
-        root = self.lineage[0]
-        root.key = root.key or (root.parameter(WEAK[int]), root.parameter(WEAK[int]))
-        root.draws += 1
-        iterations = [region.iteration for region in self.lineage if region.iteration is not None]
-        seed, counter = root.key
-        return seed, counter + (root.draws - 1), *iterations
+        root, around = self.lineage[0], self.lineage
+        key: tuple[Any, ...]
+        if stream is None:
+            root.key = root.key or (root.parameter(WEAK[int]), root.parameter(WEAK[int]))
+            key, root.draws = (root.key[0], root.key[1] + root.draws), root.draws + 1
+        elif stream.local in around:
+            key, around = stream.take_keys(1), around[around.index(stream.local) + 1 :]
+        elif self.floating:
+            raise ProgramError(
+                "a program cannot draw from a generator made outside it; use tw.random, or make it inside"
+            )
+        else:
+            if stream not in root.streams:
+                root.streams[stream] = Draws(root.parameter(WEAK[int]), root.parameter(WEAK[int]))
+            draws = root.streams[stream]
+            key, draws.count = (draws.seed, draws.counter + draws.count), draws.count + 1
+        return *key, *(region.iteration for region in around if region.iteration is not None)
 
     def block(self, params: Sequence[Value], results: Sequence[Value]) -> Block:
         block = super().block(params, results)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from tensorwire.core.recording import Recording
 from tensorwire.static.numbers import Number
+from tensorwire.tensor.base import STANDARD
 from tensorwire_shared.blocks import Instruction
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import ProgramError
@@ -71,6 +72,7 @@ class Size(Number):
 
     def __init__(self, formula: Formula, program: Recording) -> None:
         self.formula, self.program, self._edge, self._alias = formula, program, None, None
+        self._manner = STANDARD
 
     def __getattr__(self, name: str) -> Any:
         """It becomes an instruction only once it is used as an operand."""

@@ -14,6 +14,11 @@ from tensorwire_shared.ops.shapes import product
 from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.specs import Shape
 
+# What a 0-d tensor is to `+=`, `hash` and `str`. Ops make NUMPY of what is computed from either of the last two.
+STANDARD = 0  # an array, as the array API asks
+NUMPY = 1  # a scalar, which no write changes, as in NumPy
+NUMPY_ARRAY = 2  # an array, since it was asked for as one, as by tensorwire.numpy.zeros(())
+
 
 class Tensor(seam.TensorMethods):
     """An array that lives on the server. Make one with `asarray`, `zeros` and the like.
@@ -21,7 +26,7 @@ class Tensor(seam.TensorMethods):
     Its shape, dtype, place and layout are known without waiting. Only reading its elements waits.
     """
 
-    __slots__ = ("_value", "_edge", "_alias", "__weakref__")
+    __slots__ = ("_value", "_edge", "_alias", "_manner", "__weakref__")
 
     def __init__(self, value: Value, edge: seam.Edge | None = None) -> None:
         if not isinstance(value, Value):
@@ -29,6 +34,7 @@ class Tensor(seam.TensorMethods):
         self._value = value
         self._edge = edge  # where its gradient goes, if it needs one
         self._alias: seam.Alias | None = None  # a View if it is one, or its Views
+        self._manner = STANDARD
 
     @property
     def shape(self) -> Shape:
@@ -73,3 +79,14 @@ class Tensor(seam.TensorMethods):
     @property
     def is_gpu(self) -> bool:
         return self.place is not None and self.place.kind == "gpu"
+
+
+def in_manner_of(source: Tensor, x: Tensor) -> Tensor:
+    """`x`, which stands for `source`."""
+    x._manner = source._manner
+    return x
+
+
+def is_scalar(x: Tensor) -> bool:
+    """Whether it is what NumPy would have given as a scalar."""
+    return x._manner == NUMPY and not x._value.spec.ndim

@@ -10,7 +10,7 @@ from tensorwire.connection.sites import site_of
 from tensorwire.core.session import Remote, Session
 from tensorwire.core.sink import WIRE_INTEGERS
 from tensorwire.tensor import rules
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import NUMPY, STANDARD, Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.ops import is_weak, issue, leading_tensors
 from tensorwire.tensor.scope import EAGER, scope
@@ -52,7 +52,7 @@ def apply(name: str, *inputs: Any, **attrs: Any) -> Tensor:
         return dispatch(name, inputs, attrs)[0]
     key: list[Any] = [name]
     instruction: list[Any] = [b"", 0]
-    values, session, tracked, large = [], None, False, False
+    values, session, tracked, large, manner = [], None, False, False, STANDARD
     for x in inputs:
         if type(x) is Tensor:
             value = x._value
@@ -65,6 +65,8 @@ def apply(name: str, *inputs: Any, **attrs: Any) -> Tensor:
             values.append(value)  # another thread may rebind x, and its release must come after this op
             if x._edge is not None:
                 tracked = True
+            if x._manner:
+                manner = NUMPY
         elif type(x) is float:
             key.append(_FLOAT)
             instruction.append((x,))
@@ -87,7 +89,7 @@ def apply(name: str, *inputs: Any, **attrs: Any) -> Tensor:
     instruction[0], result.spec, result.owner = found.packed, spec, session
     instruction[1] = result.id = id = next(session.ids)
     result.release = MethodType(session.enqueue, id)
-    out._value, out._edge, out._alias = result, None, None
+    out._value, out._edge, out._alias, out._manner = result, None, None, manner
     session.sites.append(site_of(id, 3))
     session.queue.append(instruction)
     if tracked:

@@ -9,7 +9,7 @@ from tensorwire.core.current import current_session
 from tensorwire.core.session import Session, session_of
 from tensorwire.core.sink import Draft, Sink, Value
 from tensorwire.tensor import rules
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import NUMPY, Tensor
 from tensorwire.tensor.scope import entering, scope
 from tensorwire_shared.attributes import Var
 from tensorwire_shared.dtypes import Number
@@ -58,7 +58,13 @@ def prepare(
     if guard is not None and not find(name).any_place:
         operands = [moved(x, guard) if isinstance(x, Tensor) else x for x in operands]
     draft = sink.draft(name, [x._value if isinstance(x, Tensor) else x for x in operands], attrs, guard)
-    return Prepared(draft, operands, list(map(Tensor if region is None else region.wrap, draft.results)))
+    outputs = list(map(Tensor if region is None else region.wrap, draft.results))
+    for x in inputs:
+        if isinstance(x, Tensor) and x._manner:
+            for out in outputs:
+                out._manner = NUMPY
+            break
+    return Prepared(draft, operands, outputs)
 
 
 def _session_among(inputs: Sequence[Tensor | Number]) -> Session | None:

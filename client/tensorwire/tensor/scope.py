@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tensorwire.core.context import Setting, setting
 from tensorwire.core.recording import Recording
 from tensorwire.core.sink import Value
+from tensorwire.core.streams import Stream
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.steps import Reshape
 from tensorwire_shared.places import Place
@@ -53,8 +54,8 @@ class Tracer(Recording):
         """The function asked for the values of these numbers, which they do not have."""
 
     @abc.abstractmethod
-    def next_key(self) -> tuple[Tensor, ...]:
-        """The operands of a random draw."""
+    def next_key(self, stream: Stream | None = None) -> tuple[Any, ...]:
+        """The operands of a random draw, by default from the session's numbers."""
 
 
 class Scope(NamedTuple):

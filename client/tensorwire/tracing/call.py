@@ -82,6 +82,8 @@ def run(trace: Trace, arguments: Any, leaves: Sequence[Any], sources: list[Tenso
     operands = [*sources, *[leaves[n] for n in trace.numbers]]
     if trace.draws:
         operands += trace.session.take_keys(trace.draws)
+    for stream, draws in trace.streams:
+        operands += stream.take_keys(draws)
     outputs = trace.replay(operands, trace.histories)
     found = leaves, sources, outputs, trace.constants
     if trace.views or trace.parties:

@@ -17,6 +17,7 @@ import numpy as np
 
 from tensorwire.connection.sites import is_library
 from tensorwire.core.session import Session
+from tensorwire.core.streams import Stream
 from tensorwire.static.region import Upload
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.conversion import host_array
@@ -129,12 +130,12 @@ def _inside(name: _Name) -> Iterator[_Name]:
 
 
 def _search(roots: Mapping[str, Any]) -> list[_Name]:
-    """The names of tensors and of other libraries' arrays, nearest first."""
+    """The names of tensors, of random streams and of other libraries' arrays, nearest first."""
     queue = deque(_Name(text, None, None, value, None) for text, value in roots.items())
     found, seen, budget = [], {}, _MAX_NAMES
     while queue and budget:
         name, budget = queue.popleft(), budget - 1
-        if hasattr(type(name.value), "__dlpack__") or is_pandas(name.value):
+        if hasattr(type(name.value), "__dlpack__") or is_pandas(name.value) or type(name.value) is Stream:
             found.append(name)
         elif id(name.value) not in seen:
             seen[id(name.value)] = name.value
@@ -169,6 +170,10 @@ def _contents_of(origin: Any) -> Hashable:
     return array.shape, array.dtype, array.tobytes()
 
 
+def _identity(value: Any) -> int:
+    return id(root_of(value) if isinstance(value, Tensor) else value)
+
+
 class OuterNames:
     """Made before a trace, from the function and its static arguments."""
 
@@ -189,10 +194,9 @@ class OuterNames:
         self._containers = [step.value for step in steps.values() if issubclass(type(step.value), list | dict | deque)]
 
     def keep(self, captured: Collection[Any]) -> None:
-        """Forget all but the names of the tensors with these ids."""
-        tensors = [name for name in self._names if isinstance(name.value, Tensor)]
-        self._watch([name for name in tensors if id(root_of(name.value)) in captured])
-        self._reached = {id(root_of(name.value)) for name in self._names}
+        """Forget all but the names of the tensors and streams with these ids."""
+        self._watch([name for name in self._names if _identity(name.value) in captured])
+        self._reached = {_identity(name.value) for name in self._names}
 
     def reaches(self, root: Tensor) -> bool:
         return id(root) in self._reached
@@ -201,7 +205,7 @@ class OuterNames:
         """Also watch the names of these host arrays, of which the trace holds copies, and what is in them."""
         names, room = [], _MAX_COMPARED_BYTES
         for name in _search(self._roots) if uploaded else ():
-            parts = [] if isinstance(name.value, Tensor) else _uploads_from(name.value, uploaded)
+            parts = [] if isinstance(name.value, Tensor | Stream) else _uploads_from(name.value, uploaded)
             if parts:
                 names.append(name)
             for origin, array in parts:

@@ -8,7 +8,7 @@ from tensorwire.autograd.engine import propagate
 from tensorwire.static.region import Region, values_of
 from tensorwire.static.runner import Runner
 from tensorwire.tensor import writes
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.scope import entering, grad_enabled
 from tensorwire.tensor.tape import Gradients, Leaf, Node, link, node_of
 
@@ -42,7 +42,7 @@ class Replay:
         session, used = self._session, [operands[n] for n in self._used]
         with session.write_lock:
             draft = self._runner.draft(session, session.places[0], self._params, used, self._results, self._writes)
-            outputs = list(map(Tensor, draft.results))
+            outputs = list(map(in_manner_of, self._outputs, map(Tensor, draft.results)))
             for n in self._leaves:
                 outputs[n].stop_gradient = False
             if any(self._tracked) and grad_enabled.get():

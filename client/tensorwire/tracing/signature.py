@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorwire import tree
 from tensorwire.static.numbers import FixedFloat
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, is_scalar
 from tensorwire.tensor.tape import Leaf, is_guarded_leaf, node_of
 from tensorwire.tensor.views import root_of
 from tensorwire_shared import dtypes
@@ -35,12 +35,23 @@ class Tracked(NamedTuple):
         return f"{self.spec} with a gradient"
 
 
+class OfNumpy(NamedTuple):
+    """The kind of a tensor that comes from tensorwire.numpy."""
+
+    kind: Hashable
+    is_scalar: bool
+
+    def __str__(self) -> str:
+        return f"{self.kind} from tensorwire.numpy"
+
+
 def kind_of(x: Any) -> Hashable:
     """What a trace depends on in one argument."""
     if isinstance(x, Tensor):
-        if x._edge is None:
-            return x._value.spec
-        return Tracked(x._value.spec, isinstance(node_of(x), Leaf), is_guarded_leaf(root_of(x)))
+        found: Hashable = x._value.spec
+        if x._edge is not None:
+            found = Tracked(x._value.spec, isinstance(node_of(x), Leaf), is_guarded_leaf(root_of(x)))
+        return OfNumpy(found, is_scalar(x)) if x._manner else found
     kind: Any = type(x)
     if kind in NUMBERS:
         return WEAK[kind]

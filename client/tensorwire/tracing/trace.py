@@ -110,7 +110,7 @@ class Trace:
                 raise FloatsRead(read) from None
             raise
         finally:
-            self.outer.keep(self._region.captures.keys())
+            self.outer.keep({*self._region.captures, *map(id, self._region.streams)})
             if (rebound := self.outer.rebound()) is not None:
                 self.outer.restore()
         if rebound is not None:
@@ -190,6 +190,8 @@ class Trace:
         ]
         self.histories = [captures[n].proxy._edge is not captures[n].initial._edge for n in self.written]
         inputs = [*(capture.initial for capture in captures), *numbers, *region.key]
+        inputs += [part for draws in region.streams.values() for part in (draws.seed, draws.counter)]
+        self.streams = [(stream, draws.count) for stream, draws in region.streams.items()]
         outputs = [*self._outputs, *(own(captures[n].proxy) for n in self.written)]
         self.replay, self.draws = Replay(region, inputs, outputs, self.written), region.draws
         self.obstacle = next(filter(None, map(_unrepeatable, captures)), None)

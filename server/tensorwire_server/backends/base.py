@@ -158,6 +158,8 @@ class Backend:
     def owned(self, result: Array, operands: Sequence[Any]) -> Array:
         """`result` in storage that is its own and no larger than itself, as accounting and reuse assume."""
         base = result.base
+        if base is not None and not result.size:  # an empty broadcast shares nothing, but is read-only
+            return result.copy()
         for operand in operands:
             if result is operand or (base is not None and hasattr(operand, "base") and self.shares(result, operand)):
                 return result.copy()

@@ -1,6 +1,5 @@
 """A worker's main thread: it carries out the front process's messages, and leaves all long work to other threads."""
 
-from tensorwire_server.worker.crew import Crew
 import contextlib
 import functools
 import os
@@ -24,6 +23,7 @@ from tensorwire_server.runtime.users import User
 from tensorwire_server.store.programs import Options
 from tensorwire_server.worker import messages, reports
 from tensorwire_server.worker.board import Board
+from tensorwire_server.worker.crew import Crew
 from tensorwire_server.worker.front import Front
 from tensorwire_server.worker.session import Session
 from tensorwire_server.worker.upkeep import Upkeep

@@ -4,6 +4,7 @@ from tensorwire_shared.ops import (  # noqa: F401
     attention,
     control,
     convolution,
+    counting,
     creation,
     elementwise,
     fft,

@@ -1,4 +1,4 @@
-"""Ops that run blocks."""
+"""Ops that run blocks, or end a run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from tensorwire_shared.attributes import AttrKind
 from tensorwire_shared.binding import Bound, bind
 from tensorwire_shared.errors import ProgramError
-from tensorwire_shared.ops.shapes import shapes_agree
+from tensorwire_shared.ops.shapes import check_kind, shapes_agree
 from tensorwire_shared.places import Place
 from tensorwire_shared.registry import PLACE, Param, op
 from tensorwire_shared.specs import WEAK, Spec
@@ -70,6 +70,17 @@ def _cond(predicate: Spec, **attrs: Any) -> list[Spec]:
 def _while_loop(*carried: Spec, **attrs: Any) -> list[Spec]:
     bind_while(*carried, **attrs)
     return list(carried)
+
+
+@op(
+    "refuse_if",
+    "The first input, unless an element of the second is true. Then it fails with the message.",
+    {"message": Param(AttrKind.STRING)},
+    moves_data=True,
+)
+def _refuse_if(x: Spec, wrong: Spec, *, message: str) -> Spec:
+    check_kind(wrong, "b", "the second input")
+    return x
 
 
 @op(

@@ -65,12 +65,9 @@ def selected(shape: Shape, index: Index, operands: Sequence[Spec]) -> Shape:
         raise InvalidIndexError(f"the index takes {index.count(OPERAND)} operands, not {len(operands)}")
     for operand in operands:
         _check_positions(operand)
-    pairs = with_axes(index, len(shape))
     skipped = len(shape) - sum(entry is not None and entry != ELLIPSIS for entry in index)
     result: list[Any] = []
-    picks: list[int] = []  # entries that pick elements, rather than slice
-    first_pick = 0
-    for position, (entry, axis) in enumerate(pairs):
+    for entry, axis in with_axes(index, len(shape)):
         if entry is None:
             result.append(1)
         elif entry == ELLIPSIS:
@@ -79,17 +76,27 @@ def selected(shape: Shape, index: Index, operands: Sequence[Spec]) -> Shape:
             if entry[2] == 0:
                 raise InvalidArgumentError("a slice's step cannot be zero")
             result.append(_slice_length(shape[axis], *entry))
-        else:
-            if entry != OPERAND and shape[axis] is not None and (entry < -shape[axis] or entry >= shape[axis]):
-                raise out_of_range(entry, axis, shape[axis])
-            first_pick = first_pick if picks else len(result)
-            picks.append(position)
+        elif entry != OPERAND and shape[axis] is not None and (entry < -shape[axis] or entry >= shape[axis]):
+            raise out_of_range(entry, axis, shape[axis])
     try:
         picked = broadcast(*(operand.shape for operand in operands))
     except InvalidArgumentError as error:
         raise InvalidIndexError(f"index {error}") from None
-    at = first_pick if picks and picks[-1] - picks[0] == len(picks) - 1 else 0
+    at = picked_axes(shape, index, operands)[0].start if picked else 0
     return (*result[:at], *picked, *result[at:])
+
+
+def picked_axes(shape: Shape, index: Index, operands: Sequence[Spec]) -> tuple[range, bool]:
+    """The result's axes that come from the operands, and whether the entries that pick elements are neighbours.
+
+    If they are not, those axes come first.
+    """
+    picks = [n for n, entry in enumerate(index) if not (entry is None or entry == ELLIPSIS or type(entry) is tuple)]
+    are_together = not picks or picks[-1] - picks[0] == len(picks) - 1
+    before = index[: picks[0]] if picks and are_together else ()
+    skipped = len(shape) - sum(entry is not None and entry != ELLIPSIS for entry in index)
+    at = sum(skipped if entry == ELLIPSIS else 1 for entry in before)
+    return range(at, at + max((operand.ndim for operand in operands), default=0)), are_together
 
 
 @op(

@@ -117,6 +117,40 @@ def _pinv(x: Spec, rtol: Spec) -> Result:
     return (*batch, columns, rows), dtypes.inexact(x.dtype)
 
 
+@op(
+    "lstsq",
+    "The shortest x that brings the first input @ x closest to the second, each column's squared distance, the rank "
+    "and the singular values. Those up to rtol times the largest count as zero.",
+    {"rtol": Param(AttrKind.FLOAT64)},
+)
+def _lstsq(x1: Spec, x2: Spec, *, rtol: float) -> list[Result]:
+    for spec in x1, x2:
+        check_rank(spec, 2, 2, "a matrix")
+    if not agree(x1.shape[0], x2.shape[0]):
+        raise LinAlgError(f"the numbers of rows differ, {x1.shape} and {x2.shape}")
+    if not rtol >= 0:
+        raise InvalidArgumentError(f"rtol cannot be negative or NaN: {rtol}")
+    dtype, sides = dtypes.promote(dtypes.inexact(x1.dtype), dtypes.inexact(x2.dtype)), x2.shape[1:]
+    real = dtypes.real_of(dtype)
+    return [((x1.shape[1], *sides), dtype), (sides, real), ((), dtypes.int32), ((least(*x1.shape),), real)]
+
+
+@op(
+    "convolve",
+    "The convolution of two vectors: wherever they overlap, or only where one lies within the other.",
+    {"mode": Param(AttrKind.STRING, "full", ("full", "valid"))},
+)
+def _convolve(x1: Spec, x2: Spec, *, mode: str) -> Result:
+    for spec in x1, x2:
+        check_rank(spec, 1, 1)
+    first, second = sizes = x1.shape + x2.shape
+    if 0 in sizes:
+        raise InvalidArgumentError("neither input may be empty")
+    if None in sizes:
+        return (None,), promoted(x1, x2)
+    return (first + second - 1 if mode == "full" else abs(first - second) + 1,), promoted(x1, x2)
+
+
 def parse_einsum(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """The labels of each operand and of the result, with `...` spelled out and the result made explicit."""
     left, arrow, result = "".join(equation.split()).partition("->")

@@ -2,7 +2,7 @@
 
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import AttrKind
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, brief
 from tensorwire_shared.ops.shapes import check_kind, check_rank, normal_axis, resized
 from tensorwire_shared.registry import AXIS, FLAG, Param, Result, op
 from tensorwire_shared.specs import Spec
@@ -35,6 +35,18 @@ def _top_k(x: Spec, *, k: int, axis: int, largest: bool) -> list[Result]:
         raise InvalidArgumentError(f"k must be between 0 and the axis's size {size}, not {k}")
     shape = resized(x.shape, axis, k)
     return [(shape, x.dtype), (shape, dtypes.int64)]
+
+
+@op(
+    "select_ranks",
+    "The elements that sorting along an axis would put at these positions.",
+    {"ranks": Param(AttrKind.INT64S), "axis": AXIS},
+)
+def _select_ranks(x: Spec, *, ranks: tuple[int, ...], axis: int) -> Result:
+    size = x.shape[normal_axis(axis, x.ndim)]
+    if any(rank < 0 or (size is not None and rank >= size) for rank in ranks):
+        raise InvalidArgumentError(f"each rank must be from 0 to below the axis's size {size}, not {brief(ranks)}")
+    return resized(x.shape, axis, len(ranks)), x.dtype
 
 
 @op(

@@ -220,3 +220,39 @@ def bitcast(x, dtype):
 
 case("special", special_call, lambda *xs, function: getattr(special, function)(*xs), kinds="f")
 case("bitcast", lambda d: ([d.array((d.size(),))], {"dtype": d.pick("bool", "uint8", "int32", "int64")}), bitcast)
+
+
+def ranks_call(d):
+    x = d.array(d.shape(1), special=True)
+    n = d.axis(len(x.shape))
+    return [x], {"ranks": d.integers(d.size(), 0, x.shape[n] - 1) if x.shape[n] else (), "axis": n}
+
+
+def counted_call(d, edges=False):
+    x = d.array(d.shape(1, 1), special=edges, prepare=abs)
+    weights = [d.rng.random(x.shape)] * d.flag()
+    return (
+        ([x, np.sort(d.rng.integers(0, 8, d.integer(1, 4))), *weights], {}) if edges else ([x, *weights], {"length": 9})
+    )
+
+
+def bincount(x, weights=None, *, length):
+    return np.bincount(x.astype(int), weights, length).astype(int if weights is None else float)
+
+
+def histogram(x, edges, weights=None):
+    inside = (x[:, None] >= edges[:-1]) & (x[:, None] < edges[1:])
+    inside[:, -1:] |= x[:, None] == edges[-1]
+    return inside.sum(0) if weights is None else weights @ inside
+
+
+def refuse_if(x, wrong, message):
+    if wrong.any():
+        raise ValueError(message)
+    return x
+
+
+case("select_ranks", ranks_call, lambda x, ranks, axis: np.take(np.sort(x, axis), np.array(ranks, int), axis))
+case("bincount", counted_call, bincount, kinds="iu")
+case("histogram", lambda d: counted_call(d, True), histogram, kinds="biuf")
+case("refuse_if", lambda d: ([d.array(), d.rng.random(d.shape(1)) < d.pick(0, 0, 0.5)], {"message": "no"}), refuse_if)

@@ -113,3 +113,23 @@ def rebuilt_lu(factors, pivots):
 
 
 case("lu_factor", one(2, False), lu_factor, canonical=rebuilt_lu, scale=10)
+
+
+def lstsq_call(d):
+    rows = d.size()
+    return [d.array((rows, d.size())), d.array((rows, d.size()))], {"rtol": 1e-4}
+
+
+def lstsq(x1, x2, rtol):
+    x1, x2 = inexact(x1), inexact(x2)
+    values = np.linalg.svdvals(x1)
+    solution = np.linalg.pinv(x1, rtol) @ x2
+    return solution, (abs(x1 @ solution - x2) ** 2).sum(0), np.int32((values > rtol * values[:1]).sum()), values
+
+
+def convolve_call(d):
+    return [d.array((d.size(),)), d.array((d.size(),))], {"mode": d.pick("full", "valid")}
+
+
+case("lstsq", lstsq_call, lstsq, scale=100)
+case("convolve", convolve_call)

@@ -1,9 +1,9 @@
 """Generated float32 matrix products, for AMD's processors, on which ATen's BLAS is slow."""
 
-from collections.abc import Callable
 import ctypes
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 

@@ -3,6 +3,7 @@
 from tensorwire_server.backends.reference import (  # noqa: F401
     attention,
     convolution,
+    counting,
     creation,
     elementwise,
     indexing,

@@ -206,6 +206,32 @@ def _pseudo_inverse(k: Context, x: Array, rtol: Any) -> Array:
     return _adjoint(k, (u * k.xp.where(kept, 1 / s, s.dtype.type(0))[..., None, :]) @ vh)
 
 
+def _least_squares_bytes(k: Context, attrs: dict[str, Any]) -> int:
+    """Both inputs converted to 64 bits, and LAPACK's copies, which pad the second to the longer side."""
+    x1, x2 = k.inputs
+    return int(np.promote_types(k.dtype, np.float64).itemsize * 3 * (x1.size + max(x1.shape) * x2.shape[1]))
+
+
+@kernel("lstsq", workspace=6, on_host=_least_squares_bytes)
+def _lstsq(k: Context, x1: Array, x2: Array, *, rtol: float) -> tuple[Array, ...]:
+    xp, x1, x2 = k.xp, k.cast(x1), k.cast(x2)
+    if xp is np and x1.size and x2.size and 0 < rtol < 1 and is_ordinary(k, x1):  # LAPACK takes another rtol for eps
+        solution, distances, rank, s = np.linalg.lstsq(x1, x2, rtol)
+        if distances.size:
+            return solution, distances, rank, s
+    else:
+        u, s, vh = _solver(k, "svd", x1, full_matrices=False)
+        kept = s > rtol * s[:1]
+        solution = _adjoint(k, vh) @ (xp.where(kept, 1 / s, s.dtype.type(0))[:, None] * (_adjoint(k, u) @ x2))
+        rank = kept.sum()
+    return solution, xp.square(xp.abs(x1 @ solution - x2)).sum(axis=0), rank, s
+
+
+@kernel("convolve", workspace=2, extra=lambda k, attrs: 2 * k.dtype.itemsize * sum(spec.size for spec in k.inputs))
+def _convolve(k: Context, x1: Array, x2: Array, *, mode: str) -> Array:
+    return k.xp.convolve(k.cast(x1), k.cast(x2), mode)
+
+
 @kernel("cofactor", workspace=6, on_host=footprints.decomposition)
 def _cofactor(k: Context, x: Array) -> Array:
     """Through the singular values, since det(x) * inv(x).T fails for a singular matrix."""

@@ -7,7 +7,7 @@ import numpy as np
 from tensorwire_server.backends.base import Array
 from tensorwire_server.backends.reference.table import Context, always, cast_bytes, kernel
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidArgumentError
+from tensorwire_shared.errors import InvalidArgumentError, one_line
 from tensorwire_shared.scalar import Scalar
 
 
@@ -114,3 +114,9 @@ def _bitcast(k: Context, x: Array, *, dtype: Any) -> Array:
     """A bool is 0 or 1, whatever its byte was."""
     data = x.copy().view(np.uint8)
     return data != 0 if k.out.kind == "b" else data.view(dtype)
+
+
+@kernel("refuse_if")
+def _refuse_if(k: Context, x: Array, wrong: Array, *, message: str) -> Array:
+    k.backend.checks.refuse(k.name, wrong, lambda: InvalidArgumentError(one_line(message[:200])))
+    return x

@@ -4,7 +4,6 @@ One run goes at a time, so a lone request starts at once and a batch is whoever 
 of its newest request, whose caller is the least likely to give up.
 """
 
-from tensorwire_server.worker.crew import Crew
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwire_server.worker.crew import Crew
 from tensorwire_server.worker.rest.independence import batch_axes
 from tensorwire_server.worker.rest.served import Order, Served
 from tensorwire_server.worker.rest.workspace import Held, Workspace

@@ -31,7 +31,9 @@ _MIXED = {
     **dict.fromkeys(_ON_MATRICES.split(), slice(-2, None)),
     **dict.fromkeys(("convolution", "conv2d", "max_pool2d", "avg_pool2d", "interpolate", "unfold"), slice(1, None)),
     **dict.fromkeys(("layer_norm", "linear", "matmul", "cross_entropy"), slice(-1, None)),
-    **dict.fromkeys(("searchsorted", "bitcast", "repeat_positions"), slice(None)),
+    **dict.fromkeys(
+        ("searchsorted", "bitcast", "repeat_positions", "bincount", "histogram", "convolve", "lstsq"), slice(None)
+    ),
 }
 
 

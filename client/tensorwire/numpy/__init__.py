@@ -1,0 +1,1 @@
+"""NumPy's functions, with the data on the server."""
