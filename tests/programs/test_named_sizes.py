@@ -113,8 +113,8 @@ def test_a_size_works_as_a_number_does_and_so_do_gradients(session, program, nam
 
 # Some of their samples, or their gradients, choose what to compute by a size, and so refuse a named one.
 NEED_NUMBERS = """
-    attention attention_backward convolution convolution_backward cross cumulative_prod increment matrix_norm pinv qr
-    repeat svd svdvals unique_all views
+    attention attention_backward convolution convolution_backward convolve cross cumulative_prod increment matrix_norm
+    pinv qr repeat svd svdvals unique_all views
 """
 
 
@@ -200,3 +200,16 @@ def test_only_a_program_with_names_needs_the_new_format(session, tmp_path):
             program.output("y", data("x", shape) + 1)
         program.save(tmp_path / "p.twp")
         assert wire.unpack((tmp_path / "p.twp").read_bytes())["version"] == version
+
+
+def test_a_size_is_no_key_of_a_set(session):
+    with static.program_guard(static.Program()), pytest.raises(tw.ProgramError, match="known only when"):
+        assert static.data("x", ("n",)).shape[0] not in {1, 2}
+
+
+def test_numpys_integers_and_minimum_keep_a_size(session):
+    with static.program_guard(program := static.Program()):
+        x = static.data("x", ("n",))
+        fetches = [x[: np.int64(1) + x.shape[0] // 2], tw.zeros(np.minimum(x.shape[0], 2))]
+    for length, expected in (1, [1, 1]), (6, [4, 2]):
+        assert list(map(len, static.Executor().run(program, {"x": np.ones(length)}, fetches))) == expected

@@ -170,3 +170,28 @@ def test_weights_on_the_device_stay_there(session):
     np.testing.assert_allclose(
         tw.static.Executor().run(program, {"input": x[:1]}, "output")[0], expected[:1], atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "needs"),
+    [
+        (lambda x: x * 2 if x.shape[1] > 1 else x * 100, (3, 1, 4), "length != 1"),
+        (lambda x: x.squeeze(0).sum(0), (1, 5, 4), "batch != 1"),
+    ],
+)
+def test_a_size_of_one_that_takes_another_path_is_refused(fn, shape, needs):
+    with pytest.warns(RuntimeWarning, match=needs):
+        program = export(Of(fn), torch.zeros(2, 6, 4), dynamic_shapes=[{0: "batch", 1: "length"}])
+    x = torch.rand(3, 2, 4)
+    torch.testing.assert_close(torch.tensor(tw.static.Executor().run(program, {"x": x}, ["output"])[0]), fn(x))
+    with pytest.raises(tw.ProgramError, match=needs):
+        tw.static.Executor().run(program, {"x": torch.ones(shape)}, ["output"])
+
+
+def test_torchs_own_transformer_layer_can_batch():
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    program = export(Of(layer).eval(), torch.rand(2, 5, 4), dynamic_shapes=[{0: "batch", 1: "length"}])
+    tw.static.serve("layer", program, batch="batch")
+    tw.static.unserve("layer")
+    x = torch.rand(1, 3, 4)
+    torch.testing.assert_close(torch.tensor(tw.static.Executor().run(program, {"x": x}, ["output"])[0]), layer(x))

@@ -137,6 +137,20 @@ CROSSING = {
     "attention": lambda x: nn.scaled_dot_product_attention(x, x, x),
     "a roll": lambda x: tw.roll(x, 1),
     "inside a branch": lambda x: static.cond(tw.asarray(True), lambda: tw.cumulative_sum(x, axis=0), lambda: x),
+    "the row before": lambda x: x[tw.arange(x.shape[0]) - 1],
+    "rows counted down": lambda x: x[tw.arange(x.shape[0] - 1, -1, -1)],
+    "rows added in pairs": lambda x: tw.scatter_add(tw.zeros(x.shape), tw.arange(x.shape[0]) // 2, x),
+    "the first row in a branch": lambda x: static.cond(
+        tw.asarray(True), lambda: x[tw.arange(x.shape[0]) * 0], lambda: x
+    ),
+    "every row's columns": lambda x: tw.scatter_add(x, x[:, 0].astype("int64"), 1.0, axis=1),
+    "a sum in einsum": lambda x: tw.einsum("bi,cj->bj", x, x),
+    "keys of all rows": lambda x: nn.scaled_dot_product_attention(x[:, None], x, x),
+    "a norm over both axes": lambda x: nn.layer_norm(x, tw.ones((1, 3))),
+    "the size as a start": lambda x: x + tw.arange(x.shape[0], x.shape[0] + 3),
+    "the size as a fill": lambda x: x + tw.full(x.shape, x.shape[0]),
+    "two orders of merging": lambda x: (x.reshape(-1) + x.T.reshape(-1)).reshape(-1, 3),
+    "a tiled table": lambda x: x + tw.tile(tw.arange(3.0), x.shape[0]).reshape(3, -1).T,
     "no rows left": lambda x: tw.sum(x),
 }
 
@@ -145,6 +159,25 @@ CROSSING = {
 def test_a_program_whose_rows_affect_each_other_cannot_batch(session, name):
     with pytest.raises(tw.ProgramError, match="cannot batch along 'batch'"):
         static.serve("crossing", program_of(CROSSING[name], x=("batch", 3)), batch="batch")
+
+
+APART = {
+    "rows merged with an outer axis": lambda x: tw.exp(x.T.reshape(-1, 1)).reshape(3, -1).T,
+    "each row's own column": lambda x: x[tw.arange(x.shape[0]), tw.argmax(x, 1)],
+    "a repeated token": lambda x: tw.concat([tw.tile(tw.ones((1, 2)), (x.shape[0], 1)), x], 1),
+    "a product in einsum": lambda x: tw.einsum("bi,bj->bij", x, x),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_program_that_keeps_its_rows_apart_can_batch(session, name):
+    static.serve("apart", program := program_of(APART[name], x=("batch", 3)), batch="batch")
+    static.unserve("apart")
+    rows = np.random.default_rng(0).random((5, 3))
+    joined, *alone = (
+        static.Executor().run(program, {"x": x}, list(program.outputs))[0] for x in (rows, rows[:2], rows[2:])
+    )
+    np.testing.assert_allclose(joined, np.concat(alone), rtol=1e-6)
 
 
 def test_an_unknown_size_is_refused_with_the_names(session):

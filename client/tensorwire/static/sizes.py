@@ -5,16 +5,27 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tensorwire.core.recording import Recording
 from tensorwire.static.numbers import Number
 from tensorwire.tensor.base import STANDARD
 from tensorwire_shared.blocks import Instruction
 from tensorwire_shared.calls import Call
 from tensorwire_shared.errors import ProgramError
-from tensorwire_shared.formulas import Formula
+from tensorwire_shared.formulas import Formula, larger, smaller
 from tensorwire_shared.specs import WEAK
 
 _COPY = Call("positive", {})
+_ON_FORMULAS: dict[Any, Callable[[Any, Any], Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.minimum: smaller,
+    np.maximum: larger,
+}
 
 
 def _formula_of(other: Any, program: Recording) -> Any:
@@ -97,6 +108,13 @@ class Size(Number):
     __eq__ = _comparison("__eq__", lambda d: d == 0, _is_not_zero)
     __ne__ = _comparison("__ne__", _is_not_zero, lambda d: d == 0)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """`np.int64(1) + size` is a size too."""
+        operands = [_formula_of(x, self.program) for x in inputs]
+        if ufunc in _ON_FORMULAS and method == "__call__" and not options and None not in operands:
+            return shown(_ON_FORMULAS[ufunc](*operands), self.program)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
     def __neg__(self) -> Any:
         return shown(-self.formula, self.program)
 
@@ -106,8 +124,9 @@ class Size(Number):
     def __abs__(self) -> Any:
         return shown(abs(self.formula), self.program)
 
-    def __hash__(self) -> int:
-        return hash(self.formula)
+    def __hash__(self) -> NoReturn:
+        """Or `length in {1, 2}` would always be false."""
+        self.numpy()
 
     def __bool__(self) -> bool:
         return bool(self != 0)

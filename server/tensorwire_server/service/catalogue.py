@@ -18,14 +18,14 @@ class Catalogue:
         self._claims: dict[str, User] = {}  # the names that are about to be shared
 
     def find(self, user: User, name: str) -> Program | None:
-        return self._everyone.programs.get(name) or user.programs.get(name) or self._shared.get(name)
+        return user.programs.get(name) or self._everyone.programs.get(name) or self._shared.get(name)
 
     def names(self, user: User) -> list[str]:
         return sorted({*self._everyone.programs, *user.programs, *self._shared})
 
     def check_may_change(self, user: User, name: str, shared: bool) -> None:
         """`shared` is whether it is the shared program of that name that would change."""
-        if name in self._everyone.programs:
+        if name in self._everyone.programs and (shared or name not in user.programs):
             raise ForbiddenError(f"the program {brief(name)} was given by --program, and only a restart changes it")
         owner = self._shared[name].owner if name in self._shared else self._claims.get(name, user)
         if shared and owner is not user and not user.admin:

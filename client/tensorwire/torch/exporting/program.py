@@ -18,6 +18,7 @@ from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.ops import strong
 from tensorwire.tensor.scope import entering
 from tensorwire.torch.exporting.nodes import Recorder
+from tensorwire.torch.exporting.small_sizes import refusals
 from tensorwire.torch.exporting.symbols import Symbols
 from tensorwire.torch.exporting.views import RULES
 from tensorwire.torch.storage import ours
@@ -48,7 +49,7 @@ def export(
     with entering(None), program_guard(program):
         inputs = _inputs(exported, program, paths, symbols)
         _outputs(exported, program, inputs, Recorder(symbols).run(exported.graph_module, list(inputs.values())))
-    program.conditions = tuple(symbols.conditions)
+    program.conditions = (*symbols.conditions, *refusals(module, exported, (args, kwargs), symbols))
     return program
 
 

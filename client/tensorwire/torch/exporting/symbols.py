@@ -52,7 +52,7 @@ class Symbols:
         self.conditions: list[Condition] = []
 
     def name(self, size: torch.SymInt, name: str, least_given: int, ranges: Mapping[Any, Any]) -> None:
-        """For the size of an input. PyTorch takes a least size of 2 for granted and lets 0 and 1 pass, as we do."""
+        """For the size of an input. PyTorch takes a least size of 2 for granted (see small_sizes.py)."""
         for symbol in size.node.expr.free_symbols - self.names.keys():
             formula = self.names[symbol] = formulas.named(name)
             limits = ranges.get(symbol) or size.node.shape_env.var_to_range[symbol]
@@ -64,6 +64,10 @@ class Symbols:
                 self._require(formula - least, f"{name} >= {least}")
             if most < math.inf:
                 self._require(most - formula, f"{name} <= {most}")
+
+    @property
+    def examples(self) -> dict[str, int]:
+        return {name: example for name, (example, _, _) in self._ranges.items()}
 
     def require(self, tests: Iterable[Any]) -> None:
         for test in tests:
