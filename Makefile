@@ -6,9 +6,9 @@ PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 PINS := pyproject.toml constraints.txt
 
 # The tests whose outcome depends on the kernels. They run again without ATen, and on a GPU.
-KERNEL_TESTS := $(addprefix tests/,ops gradients jit programs optimiser)
+KERNEL_TESTS := $(addprefix tests/,ops gradients jit programs optimiser transforms numpy_namespace)
 
-.PHONY: setup demo test test-plain test-gpu conformance conformance-torch lint bench test-image
+.PHONY: setup demo test test-plain test-gpu conformance conformance-numpy conformance-torch lint bench test-image
 
 setup: $(VENV)/.dev
 
@@ -91,7 +91,10 @@ conformance-torch: $(VENV)/.conformance
 	$(BIN)/python -m pytest -q tests/conformance/real_models.py
 	$(BIN)/python -m pytest -q tests/conformance/real_models.py --kernels plain
 
-conformance: conformance-torch | $(ARRAY_API_TESTS)
+conformance-numpy: $(VENV)/.conformance
+	$(BIN)/python tests/conformance/numpy_suite.py
+
+conformance: conformance-numpy conformance-torch | $(ARRAY_API_TESTS)
 	cd $(ARRAY_API_TESTS) && ARRAY_API_TESTS_MODULE=tensorwire ARRAY_API_TESTS_VERSION=2025.12 \
 		$(BIN)/python -m pytest -q array_api_tests --derandomize --disable-deadline \
 		--xfails-file $(CURDIR)/tests/conformance/array-api-failures.txt $(ARGS)

@@ -1,9 +1,11 @@
 """Tensorwire: write array code here; the tensors live, and the kernels run, on a server."""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
 from tensorwire import fft, linalg, nn, optim, random, static
 from tensorwire import methods as methods
+from tensorwire import numpy as numpy
 from tensorwire.autograd.function import Function
 from tensorwire.autograd.functional import grad, value_and_grad
 from tensorwire.core.current import connect, current_session, synchronize
@@ -156,6 +158,7 @@ from tensorwire.functions.transcendental import (
     tanh,
 )
 from tensorwire.inspection import __array_namespace_info__
+from tensorwire.numpy.missing import missing_from
 from tensorwire.profiling import profile
 from tensorwire.publishing import lookup, publish, published, unpublish
 from tensorwire.structured import SelectedRows, TensorArray
@@ -213,6 +216,10 @@ from tensorwire_shared.scalar import Scalar
 
 __array_api_version__ = "2025.12"
 newaxis = None
+if not TYPE_CHECKING:  # or every misspelt name would pass
+    __getattr__ = missing_from(__name__)
+    for _module in fft, linalg, random:
+        _module.__getattr__ = missing_from(_module.__name__)
 
 __all__ = [
     "AttrKind", "Attribute", "AuthenticationError", "AxisError", "CancelledError", "DiskError",

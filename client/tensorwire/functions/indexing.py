@@ -76,7 +76,7 @@ def _check_positions(entry: Any, axis: int, size: int) -> None:
         _check_positions(int(entry.max()), axis, size)
 
 
-def _parse(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
+def parse_key(x: Tensor, key: Any) -> tuple[Tensor, Index, list[Any]]:
     """The tensor to index, the index attribute and its operands. A mask on the server waits for its positions."""
     entries = list(map(_entry, key)) if type(key) is tuple else [_entry(key)]
     widths = [
@@ -122,7 +122,7 @@ def _is_view(x: Tensor, index: Index, operands: Sequence[Any]) -> bool:
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
-    x, index, operands = _parse(x, key)
+    x, index, operands = parse_key(x, key)
     return (take_view if _is_view(x, index, operands) else apply)("getitem", x, *operands, index=index)
 
 
@@ -142,7 +142,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
             key = zeros_like(key, shape=())
         value = asarray(value, x.dtype) if isinstance(value, Tensor) else to_tensor(value, dtype=x.dtype, near=x)
         key, value = ..., where(key[(...,) + (None,) * (x.ndim - key.ndim)], value, x)
-    x, index, operands = _parse(x, key)
+    x, index, operands = parse_key(x, key)
     if isinstance(value, Tensor) and view_of(value) is not None and _is_view(x, index, operands):
         # `x[i] += 1` ends by assigning a view to itself.
         outer = view_of(local(x))

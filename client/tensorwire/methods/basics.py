@@ -11,10 +11,13 @@ from tensorwire import interop
 from tensorwire.core.session import Remote
 from tensorwire.functions import creation, data_types, indexing, placement
 from tensorwire.methods import printing
+from tensorwire.numpy.conventions import check_cast, stored
+from tensorwire.numpy.creation import array
 from tensorwire.tensor import views
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.ops import read
+from tensorwire_shared.dtypes import as_dtype
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 from tensorwire_shared.ops.shapes import known
 from tensorwire_shared.places import Layout
@@ -41,8 +44,8 @@ class Basics:
     def tolist(self: Tensor) -> Any:
         return self.numpy().tolist()
 
-    def copy(self: Tensor) -> Tensor:
-        return apply("assign", self)
+    def copy(self: Tensor, order: str = "C") -> Tensor:
+        return in_manner_of(self, apply("assign", self) if order == "C" else stored(apply("assign", self), order))
 
     def copy_to(self: Tensor, place: object, blocking: bool = True) -> Tensor:
         return placement.copy_to(self, place, blocking)
@@ -56,8 +59,11 @@ class Basics:
     def to_layout(self: Tensor, layout: Layout | str) -> Tensor:
         return placement.to_layout(self, layout)
 
-    def astype(self: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
-        return data_types.astype(self, dtype, copy=copy)
+    def astype(self: Tensor, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True) -> Tensor:
+        if casting != "unsafe":
+            check_cast(self.dtype, as_dtype(dtype), casting)
+        result = data_types.astype(self, dtype, copy=copy)
+        return result if order == "K" else array(result, copy=None, order=order)
 
     def __getitem__(self: Tensor, key: Any, /) -> Tensor:
         return indexing.getitem(self, key)
@@ -106,11 +112,14 @@ class Basics:
 
     def __format__(self: Tensor, format_spec: str) -> str:
         if not format_spec and (self.ndim or not self.initialized):
-            return repr(self)
+            return str(self)
         return format(self._number(), format_spec)
 
     def __repr__(self: Tensor) -> str:
         return printing.describe(self)
+
+    def __str__(self: Tensor) -> str:
+        return printing.as_numpy_prints(self) if self._manner and self.initialized else repr(self)
 
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:

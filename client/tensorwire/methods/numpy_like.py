@@ -1,12 +1,18 @@
 """The methods that NumPy users type by habit. Each is the function of the same name."""
 
+import functools
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from tensorwire.functions import arithmetic, indexing, linear_algebra, manipulation, searching, statistical
 from tensorwire.functions.arguments import sizes
 from tensorwire.linalg import products
-from tensorwire.tensor.base import Tensor
+from tensorwire.numpy import indexing as by_position
+from tensorwire.numpy import mathematical, reductions, sorting
+from tensorwire.numpy.conventions import into
+from tensorwire.tensor.base import STANDARD, Tensor
 from tensorwire.tensor.reshapes import reshapes_as_view
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 
@@ -16,11 +22,22 @@ def _sizes(given: tuple[Any, ...]) -> Any:
     return given[0] if len(given) == 1 else given
 
 
-def _source(x: Any, out: Any, dtype: Any = None) -> Tensor:
-    """`np.sum(x)` and its kin call these methods with `out=None`."""
-    if out is not None:
-        raise InvalidTypeError("out= is not supported; assign the result instead")
+def _source(x: Any, dtype: Any) -> Tensor:
     return x if dtype is None else x.astype(dtype, copy=False)  # type: ignore[no-any-return]
+
+
+def _as(x: Tensor, function: Callable[..., Any], *args: Any, **options: Any) -> Tensor:
+    """A function of tensorwire.numpy as a method, whose result keeps the manner of `x`."""
+    result = function(x, *args, **options)
+    if isinstance(result, Tensor) and not x._manner and not any(result is given for given in (x, *args)):
+        result._manner = STANDARD
+    return result  # type: ignore[no-any-return]
+
+
+def _leave_to_numpy() -> None:
+    """Called from `numpy.take(x)` and the like, this makes them download `x`, as they do unless dispatching."""
+    if sys._getframe(2).f_globals.get("__name__", "").startswith("numpy."):
+        raise InvalidTypeError("NumPy's function does not write to a tensor; call tensorwire.numpy's")
 
 
 def _is_fortran(order: Any) -> bool:
@@ -95,10 +112,36 @@ class NumpyMethods:
     def repeat(self: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
         return manipulation.repeat(self, repeats, axis=axis)
 
-    def take(self: Tensor, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Tensor:
-        if mode != "raise":  # np.take answers a TypeError by working on a download
-            raise InvalidTypeError(f"take: mode={brief(mode)} is not supported; clip or wrap the indices first")
-        return indexing.take(_source(self.ravel() if axis is None else self, out), indices, axis=axis)
+    def take(self: Tensor, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
+        if mode != "raise" or out is not None:
+            _leave_to_numpy()
+        elif not self._manner:
+            return indexing.take(self.ravel() if axis is None else self, indices, axis=axis)
+        return _as(self, by_position.take, indices, axis, out, mode)
+
+    def put(self: Tensor, indices: Any, values: Any, mode: str = "raise") -> None:
+        _leave_to_numpy()
+        by_position.put(self, indices, values, mode)
+
+    def choose(self: Tensor, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
+        _leave_to_numpy()
+        return _as(self, by_position.choose, choices, out, mode)
+
+    def compress(self: Tensor, condition: Any, axis: int | None = None, out: Any = None) -> Tensor:
+        _leave_to_numpy()
+        return _as(self, functools.partial(by_position.compress, condition), axis, out)
+
+    @property
+    def flat(self: Tensor) -> by_position.flatiter:
+        return by_position.flatiter(self)
+
+    @flat.setter
+    def flat(self: Tensor, values: Any) -> None:
+        self.flat[:] = values
+
+    def get(self: Tensor) -> Any:
+        """`numpy()`, by CuPy's name."""
+        return self.numpy()
 
     def fill(self: Tensor, value: Any) -> None:
         self[...] = value
@@ -108,11 +151,11 @@ class NumpyMethods:
 
     conjugate = conj
 
-    def dot(self: Tensor, other: Any) -> Tensor:
-        return linear_algebra.dot(self, other)
+    def dot(self: Tensor, other: Any, out: Any = None) -> Tensor:
+        return into(out, linear_algebra.dot(self, other), "no")
 
-    def round(self: Tensor, decimals: int = 0, out: None = None) -> Tensor:
-        return arithmetic.round(_source(self, out), decimals)
+    def round(self: Tensor, decimals: int = 0, out: Any = None) -> Tensor:
+        return into(out, arithmetic.round(self, decimals))
 
     def __round__(self: Tensor, ndigits: int | None = None) -> Any:
         return round(self._number()) if ndigits is None else arithmetic.round(self, ndigits)
@@ -127,8 +170,8 @@ class NumpyMethods:
     def __ceil__(self: Tensor) -> int:
         return math.ceil(self._number())  # type: ignore[no-any-return]
 
-    def clip(self: Tensor, min: Any = None, max: Any = None, out: None = None) -> Tensor:
-        return arithmetic.clip(_source(self, out), min, max)
+    def clip(self: Tensor, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
+        return mathematical.clip(self, min, max, out) if self._manner else into(out, arithmetic.clip(self, min, max))
 
     def nonzero(self: Tensor) -> tuple[Tensor, ...]:
         return searching.nonzero(self)
@@ -137,55 +180,99 @@ class NumpyMethods:
         self: Tensor, axis: int | None = -1, kind: Any = None, order: None = None, stable: Any = None
     ) -> Tensor:
         """Every kind of sort is the stable one."""
-        return searching.argsort(self, axis=axis)
+        return _as(self, sorting.argsort, axis, kind, order)
 
     def sort(self: Tensor, axis: int = -1, kind: Any = None, order: None = None, stable: Any = None) -> None:
         """Sort in place."""
-        self[...] = searching.sort(self, axis=axis)
+        self[...] = sorting.sort(self, axis, kind, order)
+
+    def argpartition(
+        self: Tensor, kth: Any, axis: int | None = -1, kind: str = "introselect", order: None = None
+    ) -> Tensor:
+        _leave_to_numpy()
+        return _as(self, sorting.argpartition, kth, axis, kind, order)
+
+    def partition(self: Tensor, kth: Any, axis: int = -1, kind: str = "introselect", order: None = None) -> None:
+        """Partition in place."""
+        self[...] = sorting.partition(self, kth, axis, kind, order)
 
     def searchsorted(self: Tensor, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
         return searching.searchsorted(self, v, side, sorter)
 
-    def sum(self: Tensor, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return statistical.sum(_source(self, out), axis, dtype=dtype, keepdims=keepdims)
+    def sum(
+        self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Tensor:
+        """`more` may be `initial` and `where`, here and in the other reductions."""
+        if more or out is not None:
+            return _as(self, reductions.sum, axis, dtype, out, keepdims, **more)
+        return statistical.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
-    def prod(self: Tensor, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return statistical.prod(_source(self, out), axis, dtype=dtype, keepdims=keepdims)
+    def prod(
+        self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Tensor:
+        return _as(self, reductions.prod, axis, dtype, out, keepdims, **more)
 
-    def mean(self: Tensor, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        mean = statistical.mean(_source(self, out, dtype), axis, keepdims=keepdims)
-        return _source(mean, None, dtype)
+    def mean(
+        self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
+    ) -> Tensor:
+        if more or out is not None:
+            return _as(self, reductions.mean, axis, dtype, out, keepdims, **more)
+        return _source(statistical.mean(_source(self, dtype), axis, keepdims=keepdims), dtype)
 
     def var(
-        self: Tensor, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+        self: Tensor,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **more: Any,
     ) -> Tensor:
-        return statistical.var(_source(self, out, dtype), axis, correction=ddof, keepdims=keepdims)
+        if more or out is not None:
+            return _as(self, reductions.var, axis, dtype, out, ddof, keepdims, **more)
+        return statistical.var(_source(self, dtype), axis, correction=ddof, keepdims=keepdims)
 
     def std(
-        self: Tensor, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+        self: Tensor,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **more: Any,
     ) -> Tensor:
-        return statistical.std(_source(self, out, dtype), axis, correction=ddof, keepdims=keepdims)
+        if more or out is not None:
+            return _as(self, reductions.std, axis, dtype, out, ddof, keepdims, **more)
+        return statistical.std(_source(self, dtype), axis, correction=ddof, keepdims=keepdims)
 
-    def max(self: Tensor, axis: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return statistical.max(_source(self, out), axis, keepdims=keepdims)
+    def max(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
+        if more or out is not None:
+            return _as(self, reductions.max, axis, out, keepdims, **more)
+        return statistical.max(self, axis, keepdims=keepdims)
 
-    def min(self: Tensor, axis: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return statistical.min(_source(self, out), axis, keepdims=keepdims)
+    def min(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
+        if more or out is not None:
+            return _as(self, reductions.min, axis, out, keepdims, **more)
+        return statistical.min(self, axis, keepdims=keepdims)
 
-    def argmax(self: Tensor, axis: int | None = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return searching.argmax(_source(self, out), axis, keepdims=keepdims)
+    def argmax(self: Tensor, axis: int | None = None, out: Any = None, keepdims: bool = False) -> Tensor:
+        return into(out, searching.argmax(self, axis, keepdims=keepdims))
 
-    def argmin(self: Tensor, axis: int | None = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return searching.argmin(_source(self, out), axis, keepdims=keepdims)
+    def argmin(self: Tensor, axis: int | None = None, out: Any = None, keepdims: bool = False) -> Tensor:
+        return into(out, searching.argmin(self, axis, keepdims=keepdims))
 
-    def all(self: Tensor, axis: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return statistical.all(_source(self, out), axis, keepdims=keepdims)
+    def all(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
+        if more or out is not None:
+            return _as(self, reductions.all, axis, out, keepdims, **more)
+        return statistical.all(self, axis, keepdims=keepdims)
 
-    def any(self: Tensor, axis: Any = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return statistical.any(_source(self, out), axis, keepdims=keepdims)
+    def any(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
+        if more or out is not None:
+            return _as(self, reductions.any, axis, out, keepdims, **more)
+        return statistical.any(self, axis, keepdims=keepdims)
 
-    def cumsum(self: Tensor, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
-        return statistical.cumulative_sum(_source(self.ravel() if axis is None else self, out), axis=axis, dtype=dtype)
+    def cumsum(self: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+        return _as(self, reductions.cumsum, axis, dtype, out)
 
-    def cumprod(self: Tensor, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
-        return statistical.cumulative_prod(_source(self.ravel() if axis is None else self, out), axis=axis, dtype=dtype)
+    def cumprod(self: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
+        return _as(self, reductions.cumprod, axis, dtype, out)

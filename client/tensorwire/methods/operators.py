@@ -7,9 +7,11 @@ import numpy as np
 
 from tensorwire.structured import SelectedRows
 from tensorwire.tensor import writes
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, is_scalar
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.foreign import is_pandas, is_torch
+from tensorwire.tensor.tape import is_guarded_leaf
+from tensorwire.tensor.views import view_of
 from tensorwire_shared.formulas import Formula
 from tensorwire_shared.scalar import Scalar
 
@@ -35,6 +37,8 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     def in_place(self: Tensor, other: Any) -> Tensor:
         if isinstance(other, SelectedRows) and name in ("add", "subtract"):
             return (other if name == "add" else -other).add_into(self)
+        if self._manner and is_scalar(self) and view_of(self) is None and not is_guarded_leaf(self):
+            return NotImplemented  # type: ignore[no-any-return]  # Python then makes a new one
         # Left to pandas, `x += series` would give the name a series and write nothing.
         if isinstance(other, _OPERAND_TYPES) or is_torch(other) or is_pandas(other):
             return writes.update(self, name, other)
@@ -43,10 +47,22 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     return _operator(name), reflected, in_place
 
 
+def _or_repeating(multiply: _Binary) -> _Binary:
+    """`[0] * n` is a longer list where `n` is an integer scalar."""
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        if type(other) in (list, tuple) and is_scalar(self) and self.dtype.kind in "iu":
+            return other * int(self)  # type: ignore[no-any-return]
+        return multiply(self, other)
+
+    return method
+
+
 class Operators:
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
     __mul__, __rmul__, __imul__ = _operators("multiply")
+    __rmul__ = _or_repeating(__rmul__)
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
@@ -60,7 +76,10 @@ class Operators:
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
-    __hash__ = object.__hash__
+
+    def __hash__(self: Tensor) -> int:
+        """A scalar hashes as its number, for which it waits."""
+        return hash(self.item()) if is_scalar(self) and self._edge is None else object.__hash__(self)
 
     def __neg__(self: Tensor) -> Tensor:
         return apply("negative", self)

@@ -25,20 +25,25 @@ def describe(x: Tensor) -> str:
         fields.append("stop_gradient=False")
     try:
         with entering(None), no_grad():
-            elements = _elements(x) if isinstance(x._value, Remote) else "<symbolic>"
+            elements = _elements(x, ", ", _PREFIX) if isinstance(x._value, Remote) else "<symbolic>"
     except TensorwireError as error:
         elements = f"<{error}>"
     gap = "\n" + " " * len(_PREFIX) if "\n" in elements else " "
     return f"{_PREFIX}{elements},{gap}{', '.join(fields)})"
 
 
-def _elements(x: Tensor) -> str:
+def as_numpy_prints(x: Tensor) -> str:
+    with entering(None), no_grad():
+        return _elements(x, " ", "") if x.ndim else str(x.numpy()[()])
+
+
+def _elements(x: Tensor, separator: str, prefix: str) -> str:
     options = np.get_printoptions()
     edge, shortened = max(1, options["edgeitems"]), x.size > options["threshold"]
     for axis, size in sorted(enumerate(x.shape), key=lambda pair: -pair[1]) if shortened else ():
         if size > 2 * edge + 1:  # one element more than the edges, so that NumPy puts its "..." there
             ends = (None, edge + 1, None), (size - edge, None, None)
             x = apply("concat", *(apply("getitem", x, index=((None,) * 3,) * axis + (end,)) for end in ends), axis=axis)
-    (array,) = transfer.download([x._value], raises=False)
+    (array,) = transfer.download([x._value], raises=not prefix)
     array = array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array
-    return np.array2string(array, separator=", ", prefix=_PREFIX, threshold=0 if shortened else None)
+    return np.array2string(array, separator=separator, prefix=prefix, threshold=0 if shortened else None)

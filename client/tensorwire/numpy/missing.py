@@ -1,0 +1,41 @@
+"""What to say of a name that a namespace lacks."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_INSTEAD = {
+    **dict.fromkeys(("ma", "masked_array"), "use NaN and the nan* functions, or the argument where="),
+    **dict.fromkeys(("matrix", "asmatrix", "bmat"), "use 2-D arrays and @"),
+    **dict.fromkeys(("poly1d", "polynomial"), "use polyval, polyfit and the other poly* functions"),
+    **dict.fromkeys(("longdouble", "clongdouble", "float128"), "the widest floats are float64"),
+    **dict.fromkeys(("nditer", "frompyfunc"), "use whole-array operations, or tw.vmap"),
+    "as_strided": "use sliding_window_view or broadcast_to",
+}
+_ON_THE_CLIENT = "call NumPy's own on x.get(), which downloads, and pass the result to asarray"
+
+
+def missing_from(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of `tensorwire`, of `tensorwire.numpy`, or of a module in either."""
+    path = module.removeprefix("tensorwire").removeprefix(".numpy")
+
+    def missing(name: str) -> Any:
+        if module == "tensorwire.numpy" and name in ("typing", "__version__"):
+            return getattr(importlib.import_module("numpy"), name)
+        message = f"module {module!r} has no attribute {name!r}"
+        raise AttributeError(message if name.startswith("_") else message + _advice(module, path, name))
+
+    return missing
+
+
+def _advice(module: str, path: str, name: str) -> str:
+    if name in vars(sys.modules[f"tensorwire.numpy{path}"]).get("__all__", ()):
+        return f"; it follows the array API standard. After `import tensorwire.numpy as np`, write np{path}.{name}"
+    if name in _INSTEAD:
+        return f"; {_INSTEAD[name]}"
+    if name in dir(importlib.import_module(f"numpy{path}")):
+        return f"; the server has no such thing, so {_ON_THE_CLIENT}"
+    close = difflib.get_close_matches(name, vars(sys.modules[module]).get("__all__", ()), 1)
+    return f"; did you mean {close[0]}?" if close else ""
