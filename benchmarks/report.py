@@ -69,8 +69,8 @@ def chart(headline: Headline) -> str:
 
 
 def _replace(section: str, *parts: str) -> None:
-    between = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
-    text, found = between.subn(lambda _: "\n\n".join(parts), PAGE.read_text("utf-8"), count=1)
+    between = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    text, found = between.subn(lambda _: "\n\n".join(parts) + "\n", PAGE.read_text("utf-8"), count=1)
     if not found:
         raise SystemExit(f"{PAGE} has no section marked <!-- {section} -->")
     PAGE.write_text(text, "utf-8")

@@ -50,12 +50,16 @@ SERVICE_JOBS = [
 TORCH_JOBS = dict.fromkeys(
     ["torch_small_ops", "torch_generation", "torch_training", "torch_far_away"], "pytorch_device"
 )
-LATE_JOBS = {**TORCH_JOBS, "served_encoder": "served_encoder"}  # each with its module
+NUMPY_JOBS = dict.fromkeys(
+    ["numpy_programs", "numpy_kernels", "numpy_under_jit", "per_example_gradients"], "numpy_namespace"
+)
+LATE_JOBS = {**TORCH_JOBS, **NUMPY_JOBS, "served_encoder": "served_encoder"}  # each with its module
 JOBS = {job.__name__: job for job in KERNEL_JOBS + SERVICE_JOBS + laptop_link.JOBS}
 GROUPS = {
     "kernels": [*CONTESTS, *(job.__name__ for job in KERNEL_JOBS)],
     "service": [*(job.__name__ for job in SERVICE_JOBS), "peers"],
     "pytorch": list(TORCH_JOBS),
+    "numpy": list(NUMPY_JOBS),
     "serving": ["served_encoder"],
     "laptop": [job.__name__ for job in laptop_link.JOBS],
 }
@@ -135,10 +139,11 @@ def main() -> None:
         add_peers(headline, pythons)
     if options.write and chosen["service"] == GROUPS["service"]:
         report.write_service(place.kind, machine(place), rows, headline)
-    for group in "pytorch", "serving", "laptop":
+    for group in "numpy", "pytorch", "serving", "laptop":
         rows = rows_of(group)
         if options.write and chosen[group] == GROUPS[group] and (place.kind == "cpu" or group == "pytorch"):
-            report.write_rows(f"{place.kind} {group}", machine(place, "torch", "transformers"), rows)
+            packages = "torch", "jax" if group == "numpy" else "transformers"
+            report.write_rows(f"{place.kind} {group}", machine(place, *packages), rows)
 
 
 if __name__ == "__main__":

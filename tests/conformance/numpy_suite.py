@@ -85,10 +85,15 @@ class Imports(ast.NodeTransformer):
 
 class Tally:
     def __init__(self):
-        self.outcomes = {}
+        self.outcomes, self.patches = {}, pytest.MonkeyPatch()
+
+    def pytest_collection(self):
+        self.patches.setattr(tw.Tensor, "astype", _or_else(tw.Tensor.astype, lambda x, to: x.numpy().astype(to)))
+        self.patches.setattr(tw.Tensor, "setflags", lambda x, write: None, raising=False)
 
     def pytest_collection_finish(self):
         StandIn.is_collecting = False
+        self.patches.undo()
 
     def pytest_runtest_makereport(self, item, call):
         if call.excinfo is None:

@@ -85,7 +85,7 @@ class NumpyMethods:
         return manipulation.reshape(self, _sizes(shape), copy=copy)
 
     def transpose(self: Tensor, *axes: Any) -> Tensor:
-        return manipulation.permute_dims(self, range(self.ndim)[::-1] if axes in ((), (None,)) else _sizes(axes))
+        return self.T if not axes or axes[0] is None else manipulation.permute_dims(self, _sizes(axes))
 
     def swapaxes(self: Tensor, axis1: int, axis2: int) -> Tensor:
         return manipulation.swapaxes(self, axis1, axis2)

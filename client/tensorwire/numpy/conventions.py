@@ -96,6 +96,12 @@ def downloaded(value: Any) -> Any:
     return implicit_download(value) if isinstance(value, Tensor) else value
 
 
+def uploaded(data: Any) -> Any:
+    """What NumPy made on the client. Text, records and objects have no place on the server, and stay as they are."""
+    is_numeric = type(data) is np.ndarray and data.dtype.newbyteorder("=") in dtypes.KIND
+    return as_array(data) if is_numeric else data
+
+
 def kind(x: Tensor) -> str:
     return x._value.spec.kind
 

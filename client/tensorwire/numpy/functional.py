@@ -1,6 +1,5 @@
 """Calling a Python function on parts of an array. It runs once for each part; `tw.vmap` would trace it just once."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from tensorwire import tree
 from tensorwire.functions import creation, manipulation
 from tensorwire.functions.arguments import integers
-from tensorwire.numpy.conventions import ArrayLike, Axes, as_array, axis_of, downloaded, public
+from tensorwire.numpy.conventions import ArrayLike, Axes, as_array, axis_of, downloaded, public, uploaded
 from tensorwire.tensor.base import NUMPY, Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
@@ -64,19 +63,9 @@ def piecewise(x: ArrayLike, condlist: Any, funclist: Any, *args: Any, **kw: Any)
     return result
 
 
-class vectorize:
+class vectorize(np.vectorize):
     """Python can run the function only on the client, so this downloads the arrays and uploads the results."""
 
-    def __init__(self, pyfunc: Any = None, *args: Any, **options: Any) -> None:
-        self._host = np.vectorize(**options) if pyfunc is None else np.vectorize(pyfunc, *args, **options)
-        self._decorates = pyfunc is None
-        if pyfunc is not None:
-            functools.update_wrapper(self, self._host, updated=())
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._decorates:
-            self._decorates = False
-            self._host(*args, **kwargs)
-            return functools.update_wrapper(self, self._host, updated=())
-        result = self._host(*map(downloaded, args), **{key: downloaded(value) for key, value in kwargs.items()})
-        return tree.map_leaves(as_array, result)
+        result = super().__call__(*map(downloaded, args), **{key: downloaded(value) for key, value in kwargs.items()})
+        return tree.map_leaves(uploaded, result)

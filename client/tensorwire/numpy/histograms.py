@@ -22,6 +22,7 @@ from tensorwire.numpy.conventions import (
 )
 from tensorwire.numpy.creation import linspace
 from tensorwire.numpy.quantiles import percentile
+from tensorwire.numpy.shapes import atleast_2d
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
@@ -30,7 +31,7 @@ from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, Pro
 @public
 def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> Tensor:
     """How often each integer occurs. In a program `minlength` is the length, and a larger integer is an error."""
-    x, length = as_array(x, None if hasattr(x, "dtype") or len(x) else dtypes.int64), operator.index(minlength)
+    x, length = as_array(x, dtypes.int64 if isinstance(x, list | tuple) and not x else None), operator.index(minlength)
     if x.ndim != 1 or length < 0:
         raise InvalidArgumentError(f"bincount takes a vector, and minlength must not be negative: {x.shape}, {length}")
     if kind(x) not in "biu":
@@ -154,7 +155,7 @@ def histogramdd(
 ) -> tuple[Tensor, list[Tensor]]:
     """The histogram of points, which are rows. A list is of their coordinates."""
     points = as_array(sample)
-    columns = list(points.T if hasattr(sample, "shape") and points.ndim == 2 else points.reshape(-1, points.shape[-1]))
+    columns = list(points.T if hasattr(sample, "shape") and points.ndim == 2 else atleast_2d(points))
     bins = bins if _is_list(bins) else [bins] * len(columns)
     limits = [None] * len(columns) if range is None else range
     if not len(bins) == len(limits) == len(columns):

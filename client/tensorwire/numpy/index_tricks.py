@@ -63,8 +63,8 @@ class _Grid:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             return _range(key)
-        lines = list(map(_range, key))
-        lines = [x.astype(result_type(*lines), copy=False) for x in lines]
+        ends = [abs(end) for each in key for end in (each.start, each.stop, each.step) if end is not None]
+        lines = [_range(each).astype(result_type(*ends), copy=False) for each in key]
         grids = creation.meshgrid(*lines, copy=False, sparse=self._sparse, indexing="ij")
         return grids if self._sparse else manipulation.stack(grids)
 

@@ -6,20 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from tensorwire.functions.placement import to_numpy
-from tensorwire.numpy.conventions import ArrayLike, as_array, refuse
+from tensorwire.numpy.conventions import ArrayLike, refuse, uploaded
 from tensorwire.tensor.base import Tensor
-from tensorwire_shared import dtypes
 
 
 def asnumpy(a: ArrayLike) -> Any:
     """A NumPy array of it, as in CuPy."""
     return a.numpy() if isinstance(a, Tensor) else np.asarray(a)
-
-
-def _uploaded(data: Any) -> Any:
-    """Text, records and objects have no place on the server, and stay NumPy's."""
-    is_numeric = type(data) is np.ndarray and data.dtype.newbyteorder("=") in dtypes.KIND
-    return as_array(data) if is_numeric else data
 
 
 class NpzFile(Mapping[str, Any]):
@@ -29,7 +22,7 @@ class NpzFile(Mapping[str, Any]):
         self._opened, self.files = opened, opened.files
 
     def __getitem__(self, name: str) -> Any:
-        return _uploaded(self._opened[name])
+        return uploaded(self._opened[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._opened
@@ -56,7 +49,7 @@ def load(file: Any, mmap_mode: str | None = None, allow_pickle: bool = False, **
     found = np.load(file, mmap_mode, allow_pickle, **options)  # type: ignore[arg-type]
     if isinstance(found, np.lib.npyio.NpzFile):
         return NpzFile(found)
-    return _uploaded(np.asarray(found) if isinstance(found, np.memmap) else found)
+    return uploaded(np.asarray(found) if isinstance(found, np.memmap) else found)
 
 
 def save(file: Any, arr: ArrayLike, allow_pickle: bool = True) -> None:
@@ -81,32 +74,32 @@ def savetxt(fname: Any, X: ArrayLike, *args: Any, **options: Any) -> None:
 
 def loadtxt(fname: Any, *args: Any, **options: Any) -> Any:
     """Read rows of text, as numpy.loadtxt."""
-    return _uploaded(np.loadtxt(fname, *args, **options))
+    return uploaded(np.loadtxt(fname, *args, **options))
 
 
 def genfromtxt(fname: Any, *args: Any, **options: Any) -> Any:
     """Read rows of text with gaps, as numpy.genfromtxt."""
-    return _uploaded(np.genfromtxt(fname, *args, **options))
+    return uploaded(np.genfromtxt(fname, *args, **options))
 
 
 def fromfile(file: Any, *args: Any, **options: Any) -> Any:
     """Read raw elements, as numpy.fromfile."""
-    return _uploaded(np.fromfile(file, *args, **options))
+    return uploaded(np.fromfile(file, *args, **options))
 
 
 def fromstring(string: Any, *args: Any, **options: Any) -> Any:
     """Read numbers from text, as numpy.fromstring."""
-    return _uploaded(np.fromstring(string, *args, **options))
+    return uploaded(np.fromstring(string, *args, **options))
 
 
 def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0, *, like: Any = None) -> Any:
     """A copy of a buffer's elements."""
-    return _uploaded(np.frombuffer(buffer, dtype, count, offset))
+    return uploaded(np.frombuffer(buffer, dtype, count, offset))
 
 
 def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Any:
     """A vector of what an iterable gives."""
-    return _uploaded(np.fromiter(iter, dtype, count))
+    return uploaded(np.fromiter(iter, dtype, count))
 
 
 def array2string(a: ArrayLike, *args: Any, **options: Any) -> str:

@@ -70,12 +70,12 @@ def _neighbours(
 
 
 def _weighted(rows: Tensor, weights: Tensor, q: Any, skips_nan: bool) -> Tensor:
-    weights = unless(weights < 0, inexact(weights), "weights must be non-negative")
+    weights = unless(weights < 0, inexact(weights), "Weights must be non-negative")
     order = searching.argsort(rows)
     weights = logic.where(logic.isnan(rows), 0, weights) if skips_nan else weights
     totals = indexing.take_along_axis(weights, order).cumsum(-1, dtypes.float64)
     is_wrong = ~logic.isfinite(totals[..., -1]) | ((totals[..., -1] == 0) & ~logic.isnan(rows).all(-1))
-    shares = unless(is_wrong, totals / totals[..., -1:], "weights included NaN, inf or were all zero")[..., None, :]
+    shares = unless(is_wrong, totals / totals[..., -1:], "Weights included NaN, inf or were all zero")[..., None, :]
     ranks = ((shares.astype(q.dtype) < as_array(q, near=rows)[:, None]) | (shares == 0)).sum(-1)
     return indexing.take_along_axis(rows, indexing.take_along_axis(order, ranks))
 

@@ -150,7 +150,7 @@ def mean(
 
 def correction_of(ddof: float, correction: float | None) -> float:
     if ddof and correction is not None:
-        raise InvalidArgumentError("ddof and correction can't be provided simultaneously")
+        raise InvalidArgumentError("ddof and correction can't be provided simultaneously.")
     return ddof if correction is None else correction
 
 

@@ -1,5 +1,7 @@
 """Changing shapes and the order of axes and elements. What is a view in NumPy is a view here."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -121,6 +123,18 @@ def broadcast_to(array: ArrayLike, shape: Any, subok: bool = False) -> Tensor:
 def broadcast_arrays(*args: ArrayLike, subok: bool = False) -> tuple[Tensor, ...]:
     """Views of the arrays in their common shape."""
     return manipulation.broadcast_arrays(*as_arrays(*args))
+
+
+class broadcast:
+    """The shape that arrays broadcast to. Iterating gives their elements side by side."""
+
+    def __init__(self, *args: ArrayLike) -> None:
+        self._arrays, self.numiter = broadcast_arrays(*args), len(args)
+        self.shape = self._arrays[0].shape if args else ()
+        self.size, self.ndim, self.nd = math.prod(self.shape), len(self.shape), len(self.shape)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(x.flat for x in self._arrays))
 
 
 def copyto(dst: Tensor, src: ArrayLike, casting: str = "same_kind", where: ArrayLike = True) -> None:

@@ -79,8 +79,8 @@ def cov(
             warn("Degrees of freedom <= 0 for slice")
     else:
         freedom = arithmetic.maximum(w.sum() - ddof * (1 if reliable is None else (w * reliable).sum() / w.sum()), 0)
-    scatter: Tensor = centred @ (centred if w is None else centred * w).T.conj()
-    return (scatter / freedom).squeeze().copy()
+    found: Tensor = centred @ (centred if w is None else centred * w).T.conj() / freedom
+    return found.squeeze().copy()
 
 
 @public

@@ -52,6 +52,8 @@ _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 class ufunc:
     """An elementwise function. Given only numbers, it gives NumPy's own scalar, with no server involved."""
 
+    __module__ = "tensorwire.numpy"  # where pickle finds each by its name
+
     def __init__(self, host: np.ufunc, compose: Callable[..., Any] | str) -> None:
         """`compose` is the name of an op, or a function of arrays that have the dtypes to compute in."""
         self._host, self._compose = host, compose
@@ -160,7 +162,8 @@ class ufunc:
             result = result.reshape(kept_shape(x, axes, keepdims))
         else:
             result = self._folded(x, axes, dtype, bool(keepdims))
-            result = result if initial is None else self._pair(_number(initial, dtype, x), result)
+            if initial is not None or name in ("hypot", "gcd"):  # whose identity drops the sign of a lone element
+                result = self._pair(_number(start, dtype, x), result)
         return into(out, result, "unsafe")
 
     def _folded(self, x: Tensor, axes: tuple[int, ...], dtype: dtypes.DType, keepdims: bool) -> Tensor:

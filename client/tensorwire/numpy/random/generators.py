@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire.functions import data_types, indexing, searching
+from tensorwire.functions import arithmetic, data_types, indexing, searching
 from tensorwire.functions.arguments import scalar
-from tensorwire.numpy.conventions import ArrayLike, along, as_array, axis_of, into, is_tracing, public
+from tensorwire.numpy.conventions import ArrayLike, along, as_array, axis_of, into, is_tracing, public, uploaded
 from tensorwire.numpy.data_types import ndim
 from tensorwire.numpy.random.discrete import Discrete
 from tensorwire.numpy.random.source import Draw, mixed, required, shape_for, stream_for
@@ -34,8 +34,7 @@ def _population(a: ArrayLike) -> Any:
     """Text and objects stay on the client, and so a sample of them waits."""
     if isinstance(a, Tensor) or (isinstance(a, list | tuple) and any(isinstance(item, Tensor) for item in a)):
         return as_array(a)
-    items = np.asarray(a)
-    return as_array(items) if items.dtype.newbyteorder("=") in dtypes.KIND else items
+    return uploaded(np.asarray(a))
 
 
 def _taken(items: Any, positions: Tensor, axis: int) -> Any:
@@ -55,7 +54,7 @@ class _Sampler(Discrete):
         holds = (low < high + endpoint) & (low >= limits.min) & (high + endpoint - 1 <= min(limits.max, _END >> 1))
         span = required(high + endpoint - low, holds, f"low must be below high, and both fit {dtype}")
         offsets = self._until_accepted(_propose_below, shape, [span], dtypes.uint64).astype(dtypes.int64)
-        return (offsets + low).astype(dtype)
+        return arithmetic.add(offsets, low).astype(dtype)
 
     def _choice(self, a: ArrayLike, size: Any, replace: bool, p: ArrayLike, axis: int) -> Any:
         items = None if _is_count(a) else _population(a)
