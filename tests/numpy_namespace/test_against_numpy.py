@@ -12,6 +12,7 @@ import tensorwire.numpy
 from gradients.finite_differences import check
 from numpy_namespace.calls import CALLS, NO_INPUT, calls_in
 from ops.drawing import Draw
+from tensorwire.functions.searching import select_ranks
 
 EXAMPLES = int(os.environ.get("OP_EXAMPLES", "6"))  # raise it for a longer search
 DTYPES = {"b": ["bool"], "i": ["int32", "int64"], "u": ["uint8"], "f": ["float32", "float64"], "c": ["complex128"]}
@@ -80,13 +81,15 @@ def test_what_is_made_from_nothing(call):
 
 
 TRACED = """
-np.median(a, 0); np.percentile(a, [10, 75], 1); np.nanmedian(a); np.nanquantile(a, 0.3, 0); np.nanmean(a, 0); np.nanstd(a)
-np.nanmax(a, 1); np.average(a, 0, np.exp(a)); np.cov(a); np.corrcoef(a); np.gradient(a, 0.5, edge_order=2)[1]
-np.interp(a[0], np.cumsum(np.exp(a[1])) - 3, a[2]); np.convolve(a[0], a[1, :3], "same"); np.pad(a, 2, "mean")
-np.histogram(a, 3, (-9, 9), weights=a * a)[0]; np.bincount(np.arange(4) // 2, a[0], 3); np.maximum.accumulate(a, 1)
-np.linalg.lstsq(a.T, a[0] ** 2)[0]; np.polyval(a[0], a); np.polyfit(a[0], a[1], 1); np.cbrt(a); np.sinc(a); np.fmax(a, 0)
-np.array([[1, 0], [np.cos(a[0, 0]), a[1, 1]]]); np.linspace(a[0], 1, 3); np.insert(a, 1, a[0], 0); np.delete(a, [0, 2], 1)
-np.subtract.accumulate(a); np.trapezoid(a, a[0]); np.select([a > 1, a < 0], [a * a, -a]); np.kron(a, a[0]); np.sort(a, 0)
+np.median(a, 0); np.percentile(a, [10, 75], 1); np.nanmedian(a); np.nanquantile(a, 0.3, 0); np.nanmean(a, 0)
+np.nanstd(a); np.nanmax(a, 1); np.average(a, 0, np.exp(a)); np.cov(a); np.corrcoef(a)
+np.gradient(a, 0.5, edge_order=2)[1]; np.interp(a[0], np.cumsum(np.exp(a[1])) - 3, a[2])
+np.convolve(a[0], a[1, :3], "same"); np.pad(a, 2, "mean"); np.histogram(a, 3, (-9, 9), weights=a * a)[0]
+np.bincount(np.arange(4) // 2, a[0], 3); np.maximum.accumulate(a, 1); np.linalg.lstsq(a.T, a[0] ** 2)[0]
+np.polyval(a[0], a); np.polyfit(a[0], a[1], 1); np.cbrt(a); np.sinc(a); np.fmax(a, 0)
+np.array([[1, 0], [np.cos(a[0, 0]), a[1, 1]]]); np.linspace(a[0], 1, 3); np.insert(a, 1, a[0], 0)
+np.delete(a, [0, 2], 1); np.subtract.accumulate(a); np.trapezoid(a, a[0]); np.select([a > 1, a < 0], [a * a, -a])
+np.kron(a, a[0]); np.sort(a, 0)
 """
 
 
@@ -103,12 +106,20 @@ def test_a_call_has_a_gradient_and_runs_under_jit_and_vmap(call):
     check(fn, [stack[0]])
 
 
+LARGE = """
+np.median(x, 1); np.percentile(x, [0, 1, 50, 99.5, 100], 1); np.median(x[:, :999], 1); np.median(np.sort(x, None))
+np.histogram(x, 1000); np.histogram(gappy, 40, (-1000, 1000)); np.histogram(x, np.arange(-9, 9) ** 3, weights=x % 2)
+np.histogram(x, np.arange(8)); np.signbit(np.sort(x, stable=True)); np.sort(x, 1)
+"""
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
 def test_large_inputs_take_the_fast_kernels_to_the_same_results(dtype):
-    x = (numpy.random.default_rng(0).normal(size=(3, 20_001)) * 1000).astype(dtype)
-    x[1, :50] = x[1, 50:100] = -0.0 if dtype == "float32" else 7
-    for call in calls_in(
-        "np.median(x, 1); np.percentile(x, [1, 50, 99.5], 1); np.histogram(x, 1000); np.signbit(np.sort(x, stable=True)); "
-        "np.argsort(x, stable=True); np.argsort(x[0], stable=True); np.sort(x, 1)"
-    ):
-        same(eval(call, {"np": tensorwire.numpy, "x": tw.asarray(x)}), eval(call, {"np": numpy, "x": x}))
+    x = (numpy.random.default_rng(0).normal(size=(3, 140_001)) * 1000).astype(dtype)
+    x[1, :50] = x[1, 50:90_000] = -0.0 if dtype == "float32" else 7
+    gappy = numpy.where(x > 800, numpy.nan, x)
+    for call in calls_in(LARGE):
+        ours = {"np": tensorwire.numpy, "x": tw.asarray(x), "gappy": tw.asarray(gappy)}
+        same(eval(call, ours), eval(call, {"np": numpy, "x": x, "gappy": gappy}), 1e-6)
+    ranks = [0, 3, 70_000, int((x[0] <= 800).sum()) - 1, 139_000]
+    same(select_ranks(tw.asarray(gappy), ranks, 1), numpy.sort(gappy)[:, ranks])

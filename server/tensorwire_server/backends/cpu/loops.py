@@ -12,6 +12,7 @@ from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.compiler import FEATURES, Code, compiled
 from tensorwire_server.backends.cpu.printer import Shape
 from tensorwire_server.backends.cpu.threads import TEAM
+from tensorwire_server.backends.cpu.totals import LANES
 from tensorwire_server.backends.loops.assembly import Loop
 from tensorwire_server.backends.loops.graph import FUNCTIONS
 from tensorwire_server.backends.loops.kernels import Launch
@@ -30,6 +31,7 @@ class HostLoops:
         walk = geometry.geometry_of(
             loop, arrays, [1 if s.slot is None else s.dtype.itemsize for s in streams], TEAM.size
         )
+        is_short = loop.reduced and not walk.adds_rows and not walk.has_middle and walk.fields.run <= LANES
         shape = Shape(
             tuple(graph.nodes),
             tuple(stream.dtype for stream in streams),
@@ -39,7 +41,8 @@ class HostLoops:
             walk.has_middle,
             walk.saves,
             walk.modes,
-            _width(loop),
+            LANES if is_short else _width(loop),
+            walk.fields.run if is_short else 0,
         )
         # Only the cache keeps code alive, so that its bound holds however many plans there are.
         reference: Callable[[], Code | None] = weakref.ref(compiled(shape))
@@ -70,7 +73,8 @@ class HostLoops:
 def _width(loop: Loop) -> int:
     """Two registers' worth, so that one long chain of instructions need not wait for itself.
 
-    The lanes of a row's reduction set the order of its terms, so their number never changes.
+    The lanes of a row's reduction set the order of its terms, so their number never changes. Only a short row leaves
+    out those that would add nothing.
     """
     if loop.reduced and loop.reduced[-1] == len(loop.sizes) - 1:
         return 16

@@ -35,6 +35,7 @@ class Shape(NamedTuple):
     saves: bool
     modes: str
     width: int
+    short_row: int = 0  # the length of a reduced row that is one vector, and so needs no loop
 
 
 class Printer(BlockPrinter):
@@ -260,11 +261,13 @@ class Printer(BlockPrinter):
         self, begin: str, end: str, totals: Mapping[int, RowTotal]
     ) -> Iterator[tuple[str, dict[int, Variable]]]:
         """The loop over a piece. Gives each vector's index, and the parts to combine its terms with."""
-        f, width = self._f, self._v.width
-        has_sums, step = any(is_float_sum(self._nodes[id]) for id in totals), g.TERMS_AT_A_TIME * width
+        f, width, is_short = self._f, self._v.width, self._shape.short_row
+        has_sums = any(is_float_sum(self._nodes[id]) for id in totals) and not is_short
+        step = g.TERMS_AT_A_TIME * width
         with f.loop(begin, end, step) if has_sums else contextlib.nullcontext(begin) as first:
             parts = {id: self._accumulator(id) for id in totals}
-            with f.loop(first, f.least(f.integer("add", first, step), end) if has_sums else end, width) as index:
+            last = f.least(f.integer("add", first, step), end) if has_sums else end
+            with contextlib.nullcontext(first) if is_short else f.loop(first, last, width) as index:
                 yield index, parts
             for id, total in totals.items():
                 total.add(f.get(parts[id]))
@@ -300,6 +303,9 @@ class Printer(BlockPrinter):
         self, pointers: list[str], pieces: Range, start: tuple[str, str], limit: str
     ) -> Iterator[tuple[list[str], str, str]]:
         """The loop over a row's pieces. Gives the pointers at the start of the run, and the piece's range in it."""
+        if self._shape.short_row:
+            yield pointers, "0", str(self._shape.short_row)
+            return
         f, size = self._f, self._field("block")
         middle, begin = f.variable("i64", start[0]), f.variable("i64", f.integer("mul", start[1], size))
         moving = [stream for stream in self._streams if self._modes[stream] != g.FIXED]

@@ -5,7 +5,7 @@ from tensorwire_server.backends.loops.graph import Node, identity, is_float_sum
 from tensorwire_shared import dtypes
 from tensorwire_shared.dtypes import DType
 
-_LANES = 4  # one register of float64
+LANES = 4  # one register of float64
 
 
 def wide_dtype(node: Node) -> DType:
@@ -16,14 +16,14 @@ class RowTotal:
     """Float64 has nothing wider to add up in, so it uses Kahan's compensation."""
 
     def __init__(self, v: Vectors, node: Node) -> None:
-        self._v, self._narrow, self._node, self._wide = v, Vectors(v.function, _LANES), node, wide_dtype(node)
+        self._v, self._narrow, self._node, self._wide = v, Vectors(v.function, LANES), node, wide_dtype(node)
         start = self._narrow.type(self._wide), self._narrow.constant(identity(node), self._wide)
         self._total = v.function.variable(*start)
         self._excess = v.function.variable(*start) if is_float_sum(node) and node.dtype == self._wide else None
 
     def add(self, part: str) -> None:
         v, f, node, wide = self._narrow, self._v.function, self._node, self._wide
-        before, part = f.get(self._total), v.cast(self._v.across(node.data, part, node.dtype, _LANES), node.dtype, wide)
+        before, part = f.get(self._total), v.cast(self._v.across(node.data, part, node.dtype, LANES), node.dtype, wide)
         if self._excess is not None:
             part = v.binary("sub", part, f.get(self._excess), wide)
         after = v.combine(node.data, before, part, wide)

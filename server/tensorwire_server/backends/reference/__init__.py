@@ -16,6 +16,7 @@ from tensorwire_server.backends.reference import (  # noqa: F401
     random,
     reductions,
     searching,
+    selection,
     windows,
 )
 from tensorwire_server.backends.reference.table import KERNELS, Context, Definition

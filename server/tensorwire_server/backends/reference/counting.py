@@ -9,7 +9,7 @@ from tensorwire_server.backends.reference.table import Context, kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 
-_BLOCK = 1 << 14  # elements that are sorted at a time, within the processor's cache
+_BLOCK = 1 << 15  # elements that are counted at a time, within the processor's cache
 
 
 def _totals(k: Context, bins: Array, weights: Array | None, length: int) -> Array:
@@ -34,27 +34,31 @@ def _bincount(k: Context, x: Array, weights: Array | None = None, *, length: int
 
 
 def _histogram_bytes(k: Context, attrs: dict[str, Any]) -> int:
-    size = k.inputs[0].size
-    return 32 * (k.out.size + (size if len(k.inputs) > 2 else min(size, max(_BLOCK, k.out.size))))
+    return 48 * (k.out.size + min(k.inputs[0].size, max(_BLOCK, k.out.size)))
 
 
 @kernel("histogram", extra=_per_element(4), on_host=_histogram_bytes)
 def _histogram(k: Context, x: Array, edges: Array, weights: Array | None = None) -> Array:
-    common = dtypes.working(dtypes.promote(x.dtype, edges.dtype))
-    edges = k.cast(edges, common)
-    if k.xp is np and weights is None:
-        return _by_sorting(x, edges)
-    x = k.cast(x, common)
-    bins = k.xp.searchsorted(edges, x, side="right") - (x == edges[-1]).astype(dtypes.int64)
-    return _totals(k, bins, weights, len(edges) + 1)[1:-1]  # without those below and above
-
-
-def _by_sorting(x: Array, edges: Array) -> Array:
-    """Finding the edges among sorted elements is faster than finding each element among the edges."""
-    below, step = np.zeros(len(edges), np.int64), max(_BLOCK, len(edges))
+    edges = k.cast(edges, dtypes.working(dtypes.promote(x.dtype, edges.dtype)))
+    totals = k.xp.zeros(len(edges) + 1, dtype=k.dtype)  # with those below and above
+    step = max(_BLOCK, len(edges)) if k.xp is np else max(len(x), 1)
+    is_even = k.xp is np and bool((abs(_positions(edges, edges) - np.arange(len(edges))) < 0.25).all())
     for start in range(0, len(x), step):
-        block = x[start : start + step].astype(edges.dtype)
-        block.sort()
-        below[:-1] += block.searchsorted(edges[:-1])
-        below[-1] += block.searchsorted(edges[-1], "right")
-    return np.diff(below)
+        block = k.cast(x[start : start + step], edges.dtype)
+        if is_even:  # arithmetic finds the nearest edge, and a comparison the side of it
+            bins = _positions(block, edges, 0.5).clip(0, len(edges) - 1).astype(np.intp)
+            bins += (block >= edges.take(bins, mode="clip")) > (block == edges[-1])
+            bins[block != block] = 0
+        else:
+            bins = k.xp.searchsorted(edges, block, side="right") - (block == edges[-1]).astype(dtypes.int64)
+        totals += _totals(k, bins, None if weights is None else weights[start : start + step], len(totals))
+    return totals[1:-1]
+
+
+def _positions(x: Array, edges: Array, shift: float = 0) -> Array:
+    """Among edges that are evenly spaced."""
+    first, last = np.float64(edges[0]), np.float64(edges[-1])
+    found = x - first
+    found *= (len(edges) - 1) / (last - first)
+    found += shift
+    return found

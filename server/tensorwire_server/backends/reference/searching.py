@@ -11,7 +11,6 @@ from tensorwire_server.backends.reference.table import OLD_MAX_AXES, Context, ke
 from tensorwire_shared import dtypes
 
 _MANY = 4096  # fewer elements are sorted sooner than they are partitioned
-_FEW_RANKS, _LONG_LANE = 8, 512
 
 
 def _positions(count: int) -> Any:
@@ -26,7 +25,7 @@ def _three_axes(x: Array, axis: int) -> Array:
 
 
 def _has_distinct_ties(k: Context, x: Array) -> bool:
-    """Whether equal elements may be told apart, so that only a stable sort, which is several times slower, will do."""
+    """Whether equal elements may be told apart, so that only a stable sort, which is slower, will do."""
     if k.xp is not np or x.size < _MANY or x.dtype.kind not in "iuf" or x.dtype.itemsize < 4:
         return True
     return x.dtype.kind == "f" and bool(np.signbit(x[x == 0]).any())
@@ -48,36 +47,7 @@ def _argsort(k: Context, x: Array, *, axis: int, descending: bool) -> Array:
     if descending:
         # Sorting the reverse and reversing again keeps equal elements in their first order.
         return x.shape[axis] - 1 - k.xp.flip(_argsort(k, k.xp.flip(x, axis), axis=axis, descending=False), axis)
-    if k.xp is np and x.size >= _MANY and x.dtype in (np.float32, np.float64) and _are_distinct(x, axis):
-        return np.argsort(x, axis)
     return k.xp.argsort(x, axis=axis, stable=True)
-
-
-def _are_distinct(x: Array, axis: int) -> bool:
-    ordered = np.moveaxis(np.sort(x, axis), axis, 0)
-    return bool((ordered[1:] > ordered[:-1]).all())
-
-
-@kernel("select_ranks", workspace=2, on_host=lambda k, attrs: k.inputs[0].size * dtypes.working(k.dtype).itemsize)
-def _select_ranks(k: Context, x: Array, *, ranks: tuple[int, ...], axis: int) -> Array:
-    lanes, wanted = k.xp.moveaxis(x, axis, -1), sorted(set(ranks))
-    rows = lanes.copy(order="C").reshape(math.prod(lanes.shape[:-1]), x.shape[axis])
-    if k.xp is np and len(wanted) <= _FEW_RANKS and x.shape[axis] >= _LONG_LANE:
-        _put_in_place(rows, wanted)
-    else:
-        rows.sort()
-    chosen = rows[:, k.xp.asarray(ranks, dtype=dtypes.int64)]
-    return k.xp.moveaxis(chosen.reshape(*lanes.shape[:-1], len(ranks)), -1, axis)
-
-
-def _put_in_place(rows: Array, ranks: list[int]) -> None:
-    """One rank at a time: given several, NumPy does without the processor's vectors."""
-    if ranks:
-        middle = len(ranks) // 2
-        rank = ranks[middle]
-        rows.partition(rank)
-        _put_in_place(rows[:, :rank], ranks[:middle])
-        _put_in_place(rows[:, rank + 1 :], [later - rank - 1 for later in ranks[middle + 1 :]])
 
 
 def _top_k_bytes(k: Context, attrs: dict[str, Any]) -> int:
