@@ -13,7 +13,7 @@ from tensorwire.core.current import current_session
 from tensorwire.core.session import session_of
 from tensorwire.functions.creation import asarray
 from tensorwire.tensor import dlpack
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import STANDARD, Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.scope import grad_enabled
 from tensorwire_shared.errors import InvalidArgumentError
@@ -82,8 +82,8 @@ def to_dlpack(x: Tensor, *, copy: bool | None, **options: Any) -> Any:
     return dlpack.capsule_of(implicit_download(x), copy=copy, **options)
 
 
-def unpickle(array: Any, place: str, layout: str, stop_gradient: bool) -> Tensor:
+def unpickle(array: Any, place: str, layout: str, stop_gradient: bool, manner: int = STANDARD) -> Tensor:
     """Upload to the current session: on the same place if it has one, or else on its default."""
     x = asarray(array, device=place if place in current_session().places else None, layout=layout)
-    x.stop_gradient = stop_gradient
+    x.stop_gradient, x._manner = stop_gradient, manner
     return x

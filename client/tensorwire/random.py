@@ -40,7 +40,9 @@ def get_state() -> tuple[int, int]:
 def set_state(state: Any) -> None:
     """Go back to a state from `get_state`."""
     if (region := scope.get().region) is not None and not region.floating:
-        raise ProgramError("a seed set inside a jit function would apply only while it is traced; set it outside")
+        raise ProgramError(
+            "a seed set under jit, vmap or scan would apply only while the function is traced; set it outside"
+        )
     parts = arguments.integers(state)
     if len(parts) != 2 or not (0 <= parts[0] < 1 << 64 and 0 <= parts[1] < 1 << 62):
         raise InvalidArgumentError(f"a seed is from 0 to 2**64 - 1, and a state is (seed, counter), not {brief(state)}")

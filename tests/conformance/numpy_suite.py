@@ -112,6 +112,7 @@ class Tally:
 def main(arguments):
     stand_in = sys.modules["stand_in"] = StandIn("numpy")
     stand_in.np, tally = stand_in, Tally()
+    tensorwire.numpy.conventions.is_text = lambda data: False  # or NumPy itself would pass some of the tests
     with tempfile.TemporaryDirectory() as folder, tw.connect():
         for name in SUITES:
             source = (Path(numpy.__file__).parent / "lib" / "tests" / f"test_{name}.py").read_text()

@@ -47,6 +47,8 @@ def test_a_listed_departure(code, session):
 
 
 def test_the_page_lists_the_members_that_a_tensor_shares_with_an_array():
-    paragraph = re.search(r"A tensor has these of NumPy's.*?\n\n", (ROOT / "docs" / "tensors.md").read_text(), re.DOTALL)
+    paragraph = re.search(
+        r"A tensor has these of NumPy's.*?\n\n", (ROOT / "docs" / "tensors.md").read_text(), re.DOTALL
+    )
     listed = set(" ".join(re.findall(r"`([^`]*)`", paragraph[0])).split())
     assert listed == {name for name in set(dir(tw.Tensor)) & set(dir(np.ndarray)) if not name.startswith("_")}

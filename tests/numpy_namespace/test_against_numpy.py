@@ -108,7 +108,7 @@ def test_a_call_has_a_gradient_and_runs_under_jit_and_vmap(call):
 
 LARGE = """
 np.median(x, 1); np.percentile(x, [0, 1, 50, 99.5, 100], 1); np.median(x[:, :999], 1); np.median(np.sort(x, None))
-np.histogram(x, 1000); np.histogram(gappy, 40, (-1000, 1000)); np.histogram(x, np.arange(-9, 9) ** 3, weights=x % 2)
+np.histogram(x, 1000); np.histogram(gappy, 40, (-1000, 1000)); np.histogram(x, np.r_[-9:9] ** 3, weights=x % 2 // 1)
 np.histogram(x, np.arange(8)); np.signbit(np.sort(x, stable=True)); np.sort(x, 1)
 """
 

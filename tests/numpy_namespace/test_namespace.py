@@ -5,6 +5,7 @@ import io
 import pickle
 
 import numpy
+import pandas
 import pytest
 import xarray
 
@@ -184,7 +185,15 @@ def test_xarray_keeps_its_data_on_the_server():
     def analysed(values):
         field = xarray.DataArray(values, dims=("time", "x"))
         anomaly = field - field.mean("time")
-        return [field.median("x"), anomaly.std("time"), field.max(), field.sum("x"), field.fillna(0).cumsum("x")]
+        others = [field.rolling(x=2).mean(), field.quantile([0.1, 0.5], "x"), field.differentiate("x")]
+        return [
+            *others,
+            field.median("x"),
+            anomaly.std("time"),
+            field.max(),
+            field.sum("x"),
+            field.fillna(0).cumsum("x"),
+        ]
 
     with np.dispatch(), tw.profile() as profile:
         found = analysed(tw.asarray(data))
@@ -201,3 +210,43 @@ def test_a_profile_lists_each_implicit_download():
     ((line, nbytes),) = profile.downloads
     assert line.startswith(__file__) and nbytes == 256
     assert "256 B" in str(profile) and "numpy.packbits" in str(profile)
+
+
+HABITS = [
+    "t = np.arange(1990, 2025, dtype='f4'); r = np.linalg.lstsq(np.c_[t, t * 0 + 1], 2 * t + 5)[0].round(2)",
+    "s = pandas.Series([1, np.nan, 3]); r = np.mean(s), np.std(s), np.argmax(s), np.log(s).diff().count()",
+    "r = (np.ones(2, 'f4') * np.random.rand()).dtype, np.full(2, 250, 'u1') + np.random.randint(10, 11)",
+    "r = type(np.random.default_rng(0).gamma(2)), type(np.random.choice(3)), type(np.random.poisson())",
+    "r = np.random.Generator(np.random.PCG64(1)).random(2).shape",
+    "y = np.array([2j + 4])[0].real; r = [y]; y /= 2",
+    "r = [pickle.loads(pickle.dumps(np.ones(2)))[0]]; y = r[0]; y += 1",
+    "labels = np.array(['b', 'a'])[np.array([0, 1, 0])]; r = labels, np.unique(labels, return_inverse=True)[1]",
+    "r = np.where(np.arange(2) > 0, 'yes', 'no'), {'mean': np.arange(3).mean()}",
+    "r = np.fromiter(np.arange(3), float)",
+]
+
+
+@pytest.mark.parametrize("code", HABITS)
+def test_a_habit_prints_what_it_does_with_numpy(code):
+    def printed(np):
+        exec(code, names := {"np": np, "pandas": pandas, "pickle": pickle})
+        return list(map(str, names["r"]))
+
+    assert printed(np) == printed(numpy)
+
+
+def test_an_initial_value_that_does_not_fit_is_refused():
+    for x, initial in (np.array([1]), np.inf), (np.uint8([1]), -1):
+        with pytest.raises(OverflowError):
+            x.min(initial=initial)
+
+
+def test_an_element_that_where_leaves_out_gets_no_gradient():
+    _, g = tw.value_and_grad(lambda x: np.divide(1, x, out=np.zeros(2), where=x != 0).sum())(np.array([0.0, 2]))
+    assert g.tolist() == [0, -0.25]
+
+
+def test_a_call_that_cannot_go_to_the_server_still_downloads():
+    with np.dispatch():
+        numpy.copyto(host := numpy.zeros(2), tw.ones(2))
+    assert host.tolist() == [1, 1]

@@ -84,7 +84,7 @@ def test_the_ends_of_the_parameters():
     assert rng.integers(3, 3, endpoint=True) == 3 and np.isfinite(rng.beta(1e-4, 1e-4, 99)).all()
     for call in lambda: rng.normal(0, -1), lambda: rng.poisson(np.array([-1.0])), lambda: rng.choice(2, p=[0.5, 0.6]):
         with pytest.raises(ValueError, match="must be"):
-            call().get()
+            np.asnumpy(call())
 
 
 def is_even(counts, weights=None):
@@ -131,8 +131,7 @@ def test_seeds_repeat_and_generators_keep_apart():
     twin = copy.deepcopy(first)
     assert legacy() == legacy() and first.random(3).tolist() == twin.random(3).tolist()
     draws = [
-        rng.random().item()
-        for rng in (*first.spawn(2), *first.spawn(1), np.random.default_rng(), np.random.RandomState(5))
+        rng.random() for rng in (*first.spawn(2), *first.spawn(1), np.random.default_rng(), np.random.RandomState(5))
     ]
     assert len(set(draws)) == 5
 
@@ -152,3 +151,5 @@ def test_jit_draws_what_eager_code_does():
     np.testing.assert_allclose(run(tw.jit), run(lambda f: f))
     unseeded = tw.jit(lambda: np.random.default_rng().random(2))
     assert (unseeded() != unseeded()).all()
+    with pytest.raises(tw.ProgramError, match="spawn outside"):
+        tw.jit(lambda rng: rng.spawn(1)[0].random(2))(np.random.default_rng(0))

@@ -122,3 +122,44 @@ def test_each_step_draws_afresh_and_the_gradient_sees_the_same():
 def test_what_is_no_scan_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_carry_that_the_loss_does_not_use_stays_out_of_the_gradient():
+    def total(w):
+        def step(carry, x):
+            size = static.while_loop(lambda v: v > 1, lambda v: v / 2, carry[2] + x[0])
+            return (carry[0] + (w * x).sum() * carry[2], tw.sqrt(((w * x) ** 2).sum()), size), None
+
+        loss, _, size = tw.scan(step, (0.0, 0.0, 1.0), tw.asarray([[1.0, 2], [0, 0]]))[0]
+        assert size.stop_gradient
+        return loss
+
+    assert tw.value_and_grad(total)(0.5)[1].item() == 3
+
+
+@pytest.mark.parametrize(
+    ("init", "step"),
+    [
+        (0.0, lambda t, x: (t + 0.1, x * t)),
+        (0, lambda i, x: (i + 1, x / (1 - 0.9 ** (i + 1)))),
+        (0, lambda i, x: (i + 0.5, static.cond(i > 0, lambda: x * i, lambda: x))),
+        ((0, 0), lambda c, x: ((c[1], c[0] + x), c[0] + x)),
+        (300, lambda i, x: (i + 1, x.astype("int8") < i)),
+    ],
+)
+def test_a_number_in_the_carry_promotes_as_it_does_in_a_loop(init, step):
+    xs = tw.arange(4, dtype="float32")
+    found, expected = (scan(step, init, xs)[1].numpy() for scan in (tw.scan, in_python))
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_what_would_differ_from_the_loop_is_refused():
+    images, w = tw.asarray(np.ones((1, 2, 2, 2)), layout="NHWC"), tw.asarray(2.0)
+    w.stop_gradient = False
+    with pytest.raises(tw.ProgramError, match="NHWC"):
+        tw.scan(lambda c, _: (c + images, None), tw.zeros(images.shape), length=1)
+    with pytest.raises(tw.GradientError, match="an earlier step"):
+        tw.scan(lambda c, _: (c * w, tw.grad(c * w, w, retain_graph=True)[0]), tw.ones(()), length=3)
+    with pytest.raises(tw.ProgramError, match="None only where"):
+        tw.scan(lambda c, x: (x, x), None, XS)

@@ -217,3 +217,19 @@ def test_a_jacobian_needs_floats():
         tw.jacobian(tw.sin)(np.arange(3))
     with pytest.raises(TypeError, match="real and imag apart"):
         tw.jacobian(lambda x: x * 1j)(XS[0])
+
+
+def test_none_passes_through_a_jacobian():
+    found = tw.jacobian(lambda p: tw.scan(lambda c, x: (c * x, None), 1.0, p["x"]))(
+        {"x": np.array([2.0, 3]), "b": None}
+    )
+    assert (found[0]["x"].tolist(), found[0]["b"], found[1]) == ([3, 2], None, None)
+
+
+def test_a_shared_result_of_an_empty_batch():
+    close(tw.vmap(lambda x, w: (x, w * 2), (0, None), (0, None))(tw.ones((0, 2)), tw.asarray(W))[1], W * 2)
+
+
+def test_a_condition_on_another_place(other):
+    signed = tw.vmap(lambda v, u: static.cond(u > 0, lambda: v, lambda: -v))
+    close(signed(tw.asarray(XS, device=other), XS[:, 0] * tw.ones(())), XS * np.sign(XS[:, :1]))

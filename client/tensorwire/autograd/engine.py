@@ -194,7 +194,7 @@ def backward(x: Tensor, grad: Any, retain_graph: bool) -> None:
             assert isinstance(leaf, Leaf)
             if not leaf.guarded:
                 raise GradientError(
-                    "backward() cannot go on into history from outside the jit function, branch, loop or "
+                    "backward() cannot go on into history from outside the jit function, branch, loop, vmap or "
                     "value_and_grad that it is in; call it outside"
                 )
             leaf.grad = total if leaf.grad is None else leaf.grad + total

@@ -149,4 +149,5 @@ class Basics:
         return copy
 
     def __reduce__(self: Tensor) -> Any:
-        return interop.unpickle, (self.numpy(), str(self.place), self.layout.value, self.stop_gradient)
+        fields = self.numpy(), str(self.place), self.layout.value, self.stop_gradient
+        return interop.unpickle, (*fields, self._manner) if self._manner else fields

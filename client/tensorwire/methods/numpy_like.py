@@ -180,11 +180,11 @@ class NumpyMethods:
         self: Tensor, axis: int | None = -1, kind: Any = None, order: None = None, stable: Any = None
     ) -> Tensor:
         """Every kind of sort is the stable one."""
-        return _as(self, sorting.argsort, axis, kind, order)
+        return searching.argsort(self, axis=axis)
 
     def sort(self: Tensor, axis: int = -1, kind: Any = None, order: None = None, stable: Any = None) -> None:
         """Sort in place."""
-        self[...] = sorting.sort(self, axis, kind, order)
+        self[...] = searching.sort(self, axis=axis)
 
     def argpartition(
         self: Tensor, kth: Any, axis: int | None = -1, kind: str = "introselect", order: None = None

@@ -11,7 +11,7 @@ from tensorwire.tensor.base import Tensor, is_scalar
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.foreign import is_pandas, is_torch
 from tensorwire.tensor.tape import is_guarded_leaf
-from tensorwire.tensor.views import view_of
+from tensorwire.tensor.views import root_of
 from tensorwire_shared.formulas import Formula
 from tensorwire_shared.scalar import Scalar
 
@@ -37,7 +37,7 @@ def _operators(name: str) -> tuple[_Binary, _Binary, _Binary]:
     def in_place(self: Tensor, other: Any) -> Tensor:
         if isinstance(other, SelectedRows) and name in ("add", "subtract"):
             return (other if name == "add" else -other).add_into(self)
-        if self._manner and is_scalar(self) and view_of(self) is None and not is_guarded_leaf(self):
+        if self._manner and is_scalar(root_of(self)) and is_scalar(self) and not is_guarded_leaf(self):
             return NotImplemented  # type: ignore[no-any-return]  # Python then makes a new one
         # Left to pandas, `x += series` would give the name a series and write nothing.
         if isinstance(other, _OPERAND_TYPES) or is_torch(other) or is_pandas(other):

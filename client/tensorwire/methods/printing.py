@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorwire.core import transfer
 from tensorwire.core.session import Remote
-from tensorwire.tensor.base import Tensor
+from tensorwire.tensor.base import Tensor, is_scalar
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.scope import entering, no_grad
 from tensorwire_shared import dtypes
@@ -24,6 +24,8 @@ def describe(x: Tensor) -> str:
     if x._edge is not None:
         fields.append("stop_gradient=False")
     try:
+        if is_scalar(x) and isinstance(x._value, Remote) and x._edge is None:
+            return repr(transfer.download([x._value], raises=False)[0][()])
         with entering(None), no_grad():
             elements = _elements(x, ", ", _PREFIX) if isinstance(x._value, Remote) else "<symbolic>"
     except TensorwireError as error:

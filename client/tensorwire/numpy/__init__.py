@@ -27,6 +27,7 @@ from numpy import (
     typecodes,
 )
 
+from tensorwire.inspection import __array_namespace_info__ as __array_namespace_info__
 from tensorwire.numpy import fft, lib, linalg, random, testing
 from tensorwire.numpy.creation import (
     arange,
@@ -470,4 +471,5 @@ __all__ = [
     "unstack", "unwrap", "ushort", "vander", "var", "vdot", "vecdot", "vecmat", "vectorize", "vsplit", "vstack",
     "where", "zeros", "zeros_like",
 ]  # fmt: skip
+__array_api_version__ = "2025.12"
 __getattr__ = missing_from(__name__)

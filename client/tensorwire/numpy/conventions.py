@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensorwire import tree
 from tensorwire.connection.sites import warn
 from tensorwire.functions import creation, manipulation
 from tensorwire.functions.arguments import integer, integers
@@ -15,6 +16,7 @@ from tensorwire.interop import implicit_download
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import NUMPY, Tensor
 from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.foreign import is_pandas
 from tensorwire.tensor.ops import is_weak, strong
 from tensorwire.tensor.scope import scope
 from tensorwire_shared import dtypes
@@ -40,6 +42,37 @@ def public(fn: Callable[_P, _R]) -> Callable[_P, _R]:
         return result
 
     return call
+
+
+def or_pandas(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """NumPy's function of this name calls a frame's own method, which skips NaNs and keeps the labels."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (getattr(np, fn.__name__) if args and is_pandas(args[0]) else fn)(*args, **kwargs)
+
+    return call
+
+
+def is_text(data: Any) -> bool:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return isinstance(data, str) or (isinstance(data, np.ndarray) and data.dtype.kind in "SUT")
+
+
+def or_text(count: int) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """If there is text, such as labels, among so many first arguments, NumPy does the work on the client."""
+
+    def decorate(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if any(map(is_text, args[:count])):
+                return tree.map_leaves(uploaded, getattr(np, fn.__name__)(*map(downloaded, args), **kwargs))
+            return fn(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 def _tensor_in(items: Any) -> Tensor | None:

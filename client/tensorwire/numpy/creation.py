@@ -18,6 +18,7 @@ from tensorwire.numpy.conventions import (
     as_operands,
     is_fortran,
     lined_up,
+    or_text,
     public,
     stored,
     unless,
@@ -37,6 +38,7 @@ def _made(x: Tensor, order: Any = None) -> Tensor:
     return x
 
 
+@or_text(1)
 def array(
     object: ArrayLike,
     dtype: Any = None,
@@ -69,6 +71,7 @@ def _is_dense(x: Tensor) -> bool:
     return reshapes_as_view(x, (-1,), contiguous=True)
 
 
+@or_text(1)
 def asarray(
     a: ArrayLike,
     dtype: Any = None,

@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tensorwire import interop
 from tensorwire.tensor.base import Tensor
+from tensorwire_shared.errors import InvalidTypeError
 
 
 def is_dispatching() -> bool:
@@ -27,11 +29,18 @@ def dispatch(on: bool = True) -> contextlib.AbstractContextManager[Any]:
 
 def _switch(on: bool) -> None:
     """Libraries look for the attribute itself, so while the switch is off it must not be there."""
-    for name, method in ("__array_function__", _array_function), ("__array_ufunc__", _array_ufunc):
+    methods = {"function": _array_function, "ufunc": _array_ufunc, "namespace": _array_namespace}
+    for protocol, method in methods.items():
+        name = f"__array_{protocol}__"
         if on:
             setattr(Tensor, name, method)
         elif name in vars(Tensor):
             delattr(Tensor, name)
+
+
+def _array_namespace(self: Tensor, /, *, api_version: str | None = None) -> ModuleType:
+    """xarray looks there for NumPy's names too."""
+    return interop.namespace(api_version).numpy  # type: ignore[no-any-return]
 
 
 def _ours(module: str, name: str) -> Any:
@@ -40,12 +49,14 @@ def _ours(module: str, name: str) -> Any:
 
 
 def _array_function(self: Tensor, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A function that has no counterpart downloads, as it does with the switch off."""
+    """A call that has no counterpart, such as one that writes to a NumPy array, downloads as with the switch off."""
     if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
         return NotImplemented
     given = {key: value for key, value in kwargs.items() if value is not np._NoValue}
-    ours = _ours(func.__module__, func.__name__)
-    return getattr(func, "_implementation", func)(*args, **kwargs) if ours is None else ours(*args, **given)
+    if (ours := _ours(func.__module__, func.__name__)) is not None:
+        with contextlib.suppress(InvalidTypeError):
+            return ours(*args, **given)
+    return getattr(func, "_implementation", func)(*args, **kwargs)
 
 
 def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

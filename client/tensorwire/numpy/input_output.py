@@ -1,12 +1,13 @@
 """Files, text and buffers on the client. NumPy reads and writes them, and what is numeric goes to the server."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from tensorwire.functions.placement import to_numpy
-from tensorwire.numpy.conventions import ArrayLike, refuse, uploaded
+from tensorwire.numpy.conventions import ArrayLike, as_array, refuse, uploaded
 from tensorwire.tensor.base import Tensor
 
 
@@ -99,7 +100,10 @@ def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0
 
 def fromiter(iter: Any, dtype: Any, count: int = -1, *, like: Any = None) -> Any:
     """A vector of what an iterable gives."""
-    return uploaded(np.fromiter(iter, dtype, count))
+    items = list(iter if count < 0 else itertools.islice(iter, count))
+    if any(isinstance(item, Tensor) for item in items) and len(items) >= count:
+        return as_array(items, dtype)
+    return uploaded(np.fromiter(items, dtype, count))
 
 
 def array2string(a: ArrayLike, *args: Any, **options: Any) -> str:

@@ -155,8 +155,8 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> tuple[Tenso
     x, y = as_arrays(a, b)
     if x.ndim != 2 or y.ndim not in (1, 2):
         raise errors.LinAlgError(f"lstsq takes a matrix, and a vector or a matrix, not {x.shape} and {y.shape}")
-    eps = data_types.finfo(dtypes.promote(dtypes.inexact(x.dtype), dtypes.inexact(y.dtype))).eps
-    rtol = eps * max(x.shape) if rcond is None else float(rcond) if 0 < rcond < 1 else data_types.finfo(float).eps
+    eps = data_types.finfo(float).eps  # whatever the dtype, since LAPACK is given 64 bits
+    rtol = eps * max(x.shape) if rcond is None else float(rcond) if 0 < rcond < 1 else eps
     solution, residuals, rank, values = least_squares(x, y[:, None] if y.ndim == 1 else y, rtol)
     has_residuals = (is_tracing() or int(rank) == x.shape[1]) and x.shape[0] > x.shape[1]
     return solution[:, 0] if y.ndim == 1 else solution, residuals if has_residuals else residuals[:0], rank, values

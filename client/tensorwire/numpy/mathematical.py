@@ -7,13 +7,24 @@ import numpy as np
 
 from tensorwire.functions import arithmetic, data_types, logic, statistical
 from tensorwire.numpy import elementwise
-from tensorwire.numpy.conventions import ArrayLike, as_array, as_operands, axis_of, inexact, into, kind, public
+from tensorwire.numpy.conventions import (
+    ArrayLike,
+    as_array,
+    as_operands,
+    axis_of,
+    inexact,
+    into,
+    kind,
+    or_pandas,
+    public,
+)
 from tensorwire.numpy.data_types import result_type
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError
 
 
+@or_pandas
 @public
 def clip(
     a: ArrayLike,
@@ -39,6 +50,7 @@ def clip(
     return elementwise.maximum(x, x, out=out, **options) if options else into(out, x)
 
 
+@or_pandas
 @public
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     """To so many decimals. A tie goes to the even neighbour."""

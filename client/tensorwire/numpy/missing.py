@@ -12,9 +12,10 @@ _INSTEAD = {
     **dict.fromkeys(("poly1d", "polynomial"), "use polyval, polyfit and the other poly* functions"),
     **dict.fromkeys(("longdouble", "clongdouble", "float128"), "the widest floats are float64"),
     **dict.fromkeys(("nditer", "frompyfunc"), "use whole-array operations, or tw.vmap"),
+    **dict.fromkeys(("str_", "object_", "datetime64", "timedelta64"), "the server holds only numbers; use NumPy's own"),
+    **{old: f"since NumPy 2 it is {new}" for old, new in (("NaN", "nan"), ("Inf", "inf"), ("float_", "float64"))},
     "as_strided": "use sliding_window_view or broadcast_to",
 }
-_ON_THE_CLIENT = "call NumPy's own on x.get(), which downloads, and pass the result to asarray"
 
 
 def missing_from(module: str) -> Callable[[str], Any]:
@@ -36,6 +37,7 @@ def _advice(module: str, path: str, name: str) -> str:
     if name in _INSTEAD:
         return f"; {_INSTEAD[name]}"
     if name in dir(importlib.import_module(f"numpy{path}")):
-        return f"; the server has no such thing, so {_ON_THE_CLIENT}"
+        given = "" if path == ".random" else " on x.get(), which downloads,"
+        return f"; the server has no such thing, so call NumPy's own{given} and pass the result to asarray"
     close = difflib.get_close_matches(name, vars(sys.modules[module]).get("__all__", ()), 1)
     return f"; did you mean {close[0]}?" if close else ""

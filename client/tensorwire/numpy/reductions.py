@@ -8,13 +8,14 @@ from tensorwire.autograd.shaping import widened
 from tensorwire.connection.sites import warn
 from tensorwire.functions import arithmetic, logic, manipulation, statistical
 from tensorwire.numpy import elementwise
-from tensorwire.numpy.conventions import ArrayLike, Axes, along, as_array, axes_of, into, kind, public
+from tensorwire.numpy.conventions import ArrayLike, Axes, along, as_array, axes_of, into, kind, or_pandas, public
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError
 from tensorwire_shared.ops.shapes import product
 
 
+@or_pandas
 def sum(
     a: ArrayLike,
     axis: Axes = None,
@@ -28,6 +29,7 @@ def sum(
     return elementwise.add.reduce(a, axis, dtype, out, keepdims, initial, where)
 
 
+@or_pandas
 def prod(
     a: ArrayLike,
     axis: Axes = None,
@@ -43,6 +45,7 @@ def prod(
     return elementwise.multiply.reduce(a, axis, dtype, out, keepdims, initial, where)
 
 
+@or_pandas
 def max(
     a: ArrayLike,
     axis: Axes = None,
@@ -55,6 +58,7 @@ def max(
     return elementwise.maximum.reduce(a, axis, None, out, keepdims, initial, where)
 
 
+@or_pandas
 def min(
     a: ArrayLike,
     axis: Axes = None,
@@ -76,21 +80,25 @@ def ptp(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False
     return into(out, max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims))
 
 
+@or_pandas
 def all(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: ArrayLike = True) -> Tensor:
     """Whether every element is true."""
     return elementwise.logical_and.reduce(a, axis, None, out, keepdims, None, where)
 
 
+@or_pandas
 def any(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: ArrayLike = True) -> Tensor:
     """Whether some element is true."""
     return elementwise.logical_or.reduce(a, axis, None, out, keepdims, None, where)
 
 
+@or_pandas
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
     """Running sums along an axis, or through the flattened array."""
     return elementwise.add.accumulate(*along(as_array(a), axis), dtype, out)
 
 
+@or_pandas
 def cumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
     """Running products along an axis, or through the flattened array."""
     return elementwise.multiply.accumulate(*along(as_array(a), axis), dtype, out)
@@ -126,6 +134,7 @@ def _operand(a: ArrayLike, dtype: Any) -> tuple[Tensor, dtypes.DType]:
     return x.astype(dtypes.complex_of(dtype) if kind(x) == "c" else dtype, copy=False), dtype
 
 
+@or_pandas
 @public
 def mean(
     a: ArrayLike,
@@ -170,6 +179,7 @@ def _spread(
     return (variance if name == "var" else variance**0.5).astype(final, copy=False)
 
 
+@or_pandas
 @public
 def var(
     a: ArrayLike,
@@ -187,6 +197,7 @@ def var(
     return into(out, _spread("var", a, axis, dtype, correction_of(ddof, correction), keepdims, where, mean), "unsafe")
 
 
+@or_pandas
 @public
 def std(
     a: ArrayLike,

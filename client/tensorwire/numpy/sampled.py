@@ -47,6 +47,7 @@ def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
     gaps = lined_up(statistical.diff(inexact(spacing)), 0, f.ndim)
     secants = (f[1:] - f[:-1]) / gaps
     inner = (secants[:-1] * gaps[1:] + secants[1:] * gaps[:-1]) / (gaps[:-1] + gaps[1:])
+    inner = logic.where((gaps == gaps[0]).all(), (f[2:] - f[:-2]) / (2 * gaps[0]), inner)  # which skips a NaN between
     first, last = secants[:1], secants[-1:]
     return manipulation.concat(
         [first, inner, last] if edge_order == 1 else [2 * first - inner[:1], inner, 2 * last - inner[-1:]]

@@ -5,13 +5,14 @@ from typing import Any
 
 from tensorwire.functions import creation, logic, manipulation, searching, statistical
 from tensorwire.functions.searching import UniqueAll, UniqueCounts, UniqueInverse
-from tensorwire.numpy.conventions import ArrayLike, as_array, as_arrays, axis_of, check_cast, kind, public
+from tensorwire.numpy.conventions import ArrayLike, as_array, as_arrays, axis_of, check_cast, kind, or_text, public
 from tensorwire.numpy.sorting import lexsort
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, brief
 
 
+@or_text(1)
 @public
 def unique(
     ar: ArrayLike,
@@ -75,6 +76,7 @@ def unique_all(x: ArrayLike, /) -> UniqueAll:
     return UniqueAll(*unique(x, True, True, True, equal_nan=False))
 
 
+@or_text(2)
 @public
 def isin(
     element: ArrayLike,

@@ -15,6 +15,8 @@ from tensorwire.numpy.conventions import (
     axes_of,
     into,
     on_host,
+    or_pandas,
+    or_text,
     public,
     refuse,
 )
@@ -25,10 +27,11 @@ from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, bri
 
 def check_kind(kind: Any, order: Any) -> None:
     refuse("sort", order=order is not None)
-    if kind not in (None, "quicksort", "mergesort", "heapsort", "stable", "introselect"):
+    if kind is not None and not (isinstance(kind, str) and kind.lower().startswith(tuple("qmhsi"))):
         raise InvalidArgumentError(f"{brief(kind)} is not a kind of sort")
 
 
+@or_text(1)
 @public
 def sort(
     a: ArrayLike, axis: int | None = -1, kind: str | None = None, order: Any = None, *, stable: bool | None = None
@@ -38,6 +41,7 @@ def sort(
     return searching.sort(as_array(a), axis)
 
 
+@or_text(1)
 @public
 def argsort(
     a: ArrayLike, axis: int | None = -1, kind: str | None = None, order: Any = None, *, stable: bool | None = None
@@ -91,6 +95,7 @@ def argpartition(a: ArrayLike, kth: Any, axis: int | None = -1, kind: str = "int
     return argsort(*_to_partition(a, kth, axis), kind, order)
 
 
+@or_pandas
 @public
 def argmax(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first largest element."""
@@ -98,6 +103,7 @@ def argmax(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: 
     return into(out, searching.argmax(x, axis if axes_of(x, axis) else None, keepdims=keepdims))
 
 
+@or_pandas
 @public
 def argmin(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element."""
@@ -129,6 +135,7 @@ def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) ->
     return searching.count_nonzero(as_array(a), axis, keepdims=keepdims)
 
 
+@or_text(3)
 @public
 def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
     """`x` where the condition is true, and `y` elsewhere. With only a condition it is `nonzero`."""

@@ -30,6 +30,8 @@ from tensorwire.numpy.conventions import (
 from tensorwire.tensor import writes
 from tensorwire.tensor.base import NUMPY, Tensor
 from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.foreign import is_pandas
+from tensorwire.tensor.tape import is_recorded
 from tensorwire.tracing.looping import spec_of_operand
 from tensorwire.tracing.scan import scan
 from tensorwire_shared import dtypes
@@ -88,7 +90,17 @@ class ufunc:
             and all(type(x) in WEAK or isinstance(x, np.generic) for x in inputs)
         ):
             return self._host(*inputs, dtype=dtype, casting=casting)
-        found = self._computed(as_operands(*inputs), dtype, casting)
+        if any(map(is_pandas, inputs)) and not any(isinstance(x, Tensor) for x in (*inputs, *outs)):
+            options = {
+                "out": None if outs[0] is None else outs,
+                "where": None if where is True else where,
+                "dtype": dtype,
+            }
+            return self._host(*inputs, **{key: value for key, value in options.items() if value is not None})
+        operands = as_operands(*inputs)
+        if where is not True:  # or an element that is left out could still get a gradient of NaN
+            operands = [logic.where(_mask(where, x), x, x.detach()) if is_recorded(x) else x for x in operands]
+        found = self._computed(operands, dtype, casting)
         results = [_finished(x, to, where, casting, order) for x, to in zip(found, outs, strict=True)]
         return results[0] if self.nout == 1 else tuple(results)
 
@@ -145,7 +157,7 @@ class ufunc:
         """Fold the function over the axes."""
         (x, dtype), name = self._start("reduce", array, dtype, out), self.__name__
         axes = axes_of(x, axis)
-        start = self.identity if initial is None else initial
+        start = self.identity if initial is None else as_array(initial, dtype, x)
         if start is None and (where is not True or 0 in [x.shape[n] for n in axes]):
             raise InvalidArgumentError(f"{name} has no identity, so with where= or a zero-size array it needs initial=")
         if name not in _ASSOCIATIVE and (where is not True or len(axes) > 1):

@@ -14,10 +14,11 @@ from tensorwire_shared.ops.shapes import product
 from tensorwire_shared.places import Layout, Place
 from tensorwire_shared.specs import Shape
 
-# What a 0-d tensor is to `+=`, `hash` and `str`. Ops make NUMPY of what is computed from either of the last two.
+# What a 0-d tensor is to `+=`, `hash` and `str`. What is computed from NUMPY or NUMPY_ARRAY is NUMPY.
 STANDARD = 0  # an array, as the array API asks
 NUMPY = 1  # a scalar, which no write changes, as in NumPy
 NUMPY_ARRAY = 2  # an array, since it was asked for as one, as by tensorwire.numpy.zeros(())
+NUMBER = 3  # a Python number that a scan carries: a scalar too, and it takes the dtype of a tensor that it meets
 
 
 class Tensor(seam.TensorMethods):
@@ -89,4 +90,4 @@ def in_manner_of(source: Tensor, x: Tensor) -> Tensor:
 
 def is_scalar(x: Tensor) -> bool:
     """Whether it is what NumPy would have given as a scalar."""
-    return x._manner == NUMPY and not x._value.spec.ndim
+    return x._manner in (NUMPY, NUMBER) and not x._value.spec.ndim

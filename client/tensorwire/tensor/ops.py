@@ -9,13 +9,14 @@ from tensorwire.core.current import current_session
 from tensorwire.core.session import Session, session_of
 from tensorwire.core.sink import Draft, Sink, Value
 from tensorwire.tensor import rules
-from tensorwire.tensor.base import NUMPY, Tensor
+from tensorwire.tensor.base import NUMBER, NUMPY, Tensor
 from tensorwire.tensor.scope import entering, scope
 from tensorwire_shared.attributes import Var
-from tensorwire_shared.dtypes import Number
+from tensorwire_shared.dtypes import KIND, Number, promote
+from tensorwire_shared.ops.elementwise import COMPARISONS
 from tensorwire_shared.places import Place
 from tensorwire_shared.registry import Op, find
-from tensorwire_shared.specs import WEAK
+from tensorwire_shared.specs import WEAK, WEAK_BY_KIND
 
 
 @dataclass(slots=True)
@@ -46,13 +47,14 @@ def prepare(
 ) -> Prepared:
     """`session` is for an op without tensor inputs. With `keep_weak`, arithmetic on traced numbers gives a number."""
     region, guard = scope.get()
-    operands = list(inputs)
+    operands, is_number = list(inputs), False
     sink: Sink
     if region is not None:
         sink, tensors = region, 0 if keep_weak else leading_tensors(find(name), inputs)
         for position, x in enumerate(inputs):
             if isinstance(x, Tensor):
                 operands[position] = strong(region.local(x)) if position < tensors else region.local(x)
+        is_number = _meet_numbers(name, operands)
     else:
         sink = _session_among(inputs) or session or current_session()
     if guard is not None and not find(name).any_place:
@@ -60,11 +62,24 @@ def prepare(
     draft = sink.draft(name, [x._value if isinstance(x, Tensor) else x for x in operands], attrs, guard)
     outputs = list(map(Tensor if region is None else region.wrap, draft.results))
     for x in inputs:
-        if isinstance(x, Tensor) and x._manner:
+        if isinstance(x, Tensor) and x._manner and (is_number or x._manner != NUMBER):
             for out in outputs:
-                out._manner = NUMPY
+                out._manner = NUMBER if is_number else NUMPY
             break
     return Prepared(draft, operands, outputs)
+
+
+def _meet_numbers(name: str, operands: list[Tensor | Number]) -> bool:
+    """Cast the numbers that a scan carries as Python's would be. Gives whether the result is such a number too."""
+    carried = {n: x for n, x in enumerate(operands) if isinstance(x, Tensor) and x._manner == NUMBER}
+    if not carried or not find(name).elementwise or name == "astype":
+        return False
+    met = [x.dtype for n, x in enumerate(operands) if isinstance(x, Tensor) and n not in carried and not is_weak(x)]
+    for n, x in carried.items() if met else ():
+        dtype = promote(*met, WEAK_BY_KIND[x._value.spec.kind].promotes_as)
+        if dtype != x.dtype and (KIND[dtype] in "fc" or name not in {*COMPARISONS, "divide", "clip"}):
+            (operands[n],) = issue("astype", [x], {"dtype": dtype})
+    return not met
 
 
 def _session_among(inputs: Sequence[Tensor | Number]) -> Session | None:

@@ -7,11 +7,11 @@ from tensorwire import tree
 from tensorwire.autograd.engine import dense, leading_to, own, propagate
 from tensorwire.core.sink import Inference
 from tensorwire.static.region import BlockLeaf, Capture, Region, current_region, values_of
-from tensorwire.tensor.base import NUMPY, Tensor
+from tensorwire.tensor.base import NUMBER, NUMPY, STANDARD, Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.ops import destination, local, strong
 from tensorwire.tensor.scope import entering
-from tensorwire.tensor.tape import Leaf, node_of
+from tensorwire.tensor.tape import Edge, Leaf, node_of
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import GradientError, InvalidTypeError, ProgramError, brief
@@ -67,7 +67,7 @@ class Closure(Region):
 
     def result(self, leaf: Any) -> Tensor:
         """What the function returned, as a tensor that later writes leave alone. Call it from inside."""
-        if not isinstance(leaf, Tensor | int | float | complex) and not hasattr(leaf, "__array__"):
+        if not is_array_like(leaf):
             raise InvalidTypeError(f"{self.body} returns tensors, numbers and containers of them, not {brief(leaf)}")
         return own(strong(self.local(to_tensor(leaf))))  # type: ignore[no-any-return]
 
@@ -85,16 +85,17 @@ class Closure(Region):
             held.clear()
         return pairs
 
-    def check_gradients(self, given: Sequence[Pair], captured: Sequence[Pair]) -> None:
+    def check_gradients(self, given: Sequence[Pair], captured: Sequence[Pair], carried: Sequence[Tensor] = ()) -> None:
         """A gradient that the function took sees each tensor from outside as a leaf of its own."""
         edges = [pair.outer._edge for pair in (*given, *captured) if getattr(pair.outer, "_edge", None)]
         for inner, outer in captured:
             if isinstance(leaf := node_of(inner), Leaf) and leaf.asked:
                 others = [node for node, _ in edges if node is not outer._edge[0]]
-                if edges.count(outer._edge) > 1 or leading_to({outer._edge}, others):
+                is_carried = any(inner._edge in reached_from(x) for x in carried)
+                if is_carried or edges.count(outer._edge) > 1 or leading_to({outer._edge}, others):
                     raise GradientError(
                         f"{self.body} takes the gradient of a tensor from outside, and uses another that was computed "
-                        "from it outside; compute that one inside, or use value_and_grad"
+                        "from it outside or in an earlier step; use value_and_grad, which follows only its argument"
                     )
 
     def closed(self, params: Sequence[Tensor], results: Sequence[Tensor]) -> Block:
@@ -116,8 +117,31 @@ def plain(spec: Spec) -> Spec:
     return spec_of(spec.shape, spec.dtype, spec.place)
 
 
+def is_array_like(leaf: Any) -> bool:
+    return isinstance(leaf, int | float | complex | range) or hasattr(leaf, "__array__")
+
+
+def reached_from(x: Tensor) -> set[Edge]:
+    """Where its gradient could go."""
+    seen = set(filter(None, [x._edge]))
+    stack = list(seen)
+    while stack:
+        fresh = set(filter(None, stack.pop()[0].edges)) - seen
+        seen |= fresh
+        stack += fresh
+    return seen
+
+
+def outward(inner: Tensor, x: Tensor) -> Tensor:
+    """`x`, which has the values that an output of a closure took. Stacked or handed back, a number is a tensor."""
+    x._manner = STANDARD if inner._manner == NUMBER else inner._manner
+    return x
+
+
 def taken(leaf: Any, others: Sequence[Any]) -> Tensor:
     """An argument as a tensor that later writes leave alone. Host data joins the tensors among the others."""
+    if not is_array_like(leaf):
+        raise InvalidTypeError(f"arguments are tensors in lists, tuples and dicts, not a {type(leaf).__name__}")
     near = next((x for x in others if isinstance(x, Tensor) and not x._value.spec.weak), None)
     return own(strong(local(to_tensor(leaf, near=near))))  # type: ignore[no-any-return]
 

@@ -9,10 +9,11 @@ from tensorwire import tree
 from tensorwire.autograd.engine import own
 from tensorwire.autograd.functional import check_argnums, differentiating, watched_copy
 from tensorwire.core.context import setting
+from tensorwire.functions.arguments import integers
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.ops import create, zeros_as
 from tensorwire.tensor.scope import enable_grad, entering, grad_enabled, scope
-from tensorwire.tracing.closure import Closure, Pair, taken
+from tensorwire.tracing.closure import Closure, Pair, is_data, rebuilt, taken
 from tensorwire.tracing.vmap import Mapping
 from tensorwire_shared.errors import InvalidTypeError
 from tensorwire_shared.ops.shapes import stated
@@ -24,24 +25,26 @@ def jacobian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callab
     For one tensor in and one out, its shape is the result's followed by the argument's. A nested result has the
     derivatives in place of each tensor, nested as the arguments are.
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions, is_one = integers(argnums), not isinstance(argnums, Sequence)
 
     @functools.wraps(fn)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         check_argnums(positions, len(args))
         leaves, nesting = tree.flatten(tuple(args[n] for n in positions))
-        sources = [_checked(taken(leaf, leaves), "fc", "an argument") for leaf in leaves]
+        sources = [_checked(taken(leaf, leaves), "fc", "an argument") for leaf in leaves if is_data(leaf)]
+        if not sources:
+            raise InvalidTypeError("jacobian: the arguments hold no tensor")
         closure, arguments = Closure("jacobian", sources), list(args)
         with entering(closure, scope.get().place), enable_grad(), setting(differentiating, True):
             inputs = [watched_copy(x, nested=True) for x in sources]
-            for n, argument in zip(positions, tree.unflatten(nesting, map(own, inputs))):
+            for n, argument in zip(positions, rebuilt(nesting, leaves, list(map(own, inputs)))):
                 arguments[n] = argument
             returned, structure = tree.flatten(fn(*arguments, **kwargs))
-            outputs = [_checked(closure.result(leaf), "f", "a result") for leaf in returned]
+            outputs = [_checked(closure.result(leaf), "f", "a result") for leaf in returned if is_data(leaf)]
         whole = closure.outside()
         closure.check_gradients([], whole)
-        by_output = [tree.unflatten(nesting, row) for row in _derivatives(closure, whole, outputs, inputs, sources[0])]
-        return tree.unflatten(structure, [row[0] if isinstance(argnums, int) else row for row in by_output])
+        by_output = [rebuilt(nesting, leaves, row) for row in _derivatives(closure, whole, outputs, inputs, sources[0])]
+        return rebuilt(structure, returned, [row[0] if is_one else row for row in by_output])
 
     return differentiated
 

@@ -1,5 +1,7 @@
 """`scan`: one loop on the server over the rows of tensors, with a gradient."""
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -7,19 +9,17 @@ from tensorwire import tree
 from tensorwire.autograd.engine import own
 from tensorwire.core.sink import Value
 from tensorwire.functions.arguments import size
-from tensorwire.functions.creation import asarray
 from tensorwire.static.region import current_region
-from tensorwire.tensor.base import Tensor, in_manner_of
-from tensorwire.tensor.conversion import to_tensor
+from tensorwire.tensor.base import NUMBER, Tensor, in_manner_of
 from tensorwire.tensor.ops import is_weak, moved, zeros_as
 from tensorwire.tensor.scope import entering, grad_enabled, scope
-from tensorwire.tensor.tape import Gradients, Leaf, Node, link
-from tensorwire.tracing.closure import Closure, Pair, is_data, rebuilt, taken
-from tensorwire.tracing.looping import interpret, loop_over, reissue, spec_of_operand, tagged
+from tensorwire.tensor.tape import Edge, Gradients, Leaf, Node, link
+from tensorwire.tracing.closure import Closure, Pair, is_data, outward, reached_from, rebuilt, taken
+from tensorwire.tracing.looping import interpret, loop_over, reissue, tagged
 from tensorwire.tracing.vmap import common_length
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, ProgramError
-from tensorwire_shared.specs import WEAK, Size
+from tensorwire_shared.specs import WEAK, WEAK_BY_KIND, Size
 
 
 def scan(
@@ -37,34 +37,36 @@ def scan(
     others = [*leaves, *state]
     sequences = [taken(leaf, others) for leaf in leaves if is_data(leaf)]
     steps = _length(sequences, length)
-    starts = [leaf if is_weak(leaf) else taken(leaf, others) for leaf in state if is_data(leaf)]
-    near = next((x for x in (*sequences, *starts) if not is_weak(x)), None)
+    starts = [_start(leaf, others) for leaf in state if is_data(leaf)]
 
-    def trace(starts: Sequence[Any]) -> tuple[_Loop, Any]:
+    def trace() -> tuple[_Loop, Any]:
         closure = Closure("scan", others)
         closure.iteration = closure.parameter(WEAK[int])
         carried, rows = [_carry(closure, x) for x in starts], list(map(closure.row_of, sequences))
         with entering(closure, scope.get().place):
-            carry = rebuilt(nesting, state, [x if is_weak(x) else own(x) for x, _ in carried])
+            carry = rebuilt(nesting, state, [own(x) for x, _ in carried])
             result = fn(carry, rebuilt(sequence_nesting, leaves, [closure.read_only(x) for x, _ in rows]))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise ProgramError("scan: the function must return (carry, y), and y may be None")
-            new = [x for x, old in zip(tree.aligned(result[0], nesting, "the carry"), state) if is_data(old)]
-            outputs = [_new_carry(closure, x, old) for x, (old, _) in zip(new, carried)]
-            outputs += [closure.result(leaf) for leaf in tree.flatten(result[1])[0] if is_data(leaf)]
+            given = tree.aligned(result[0], nesting, "the carry")
+            if list(map(is_data, given)) != list(map(is_data, state)):
+                raise ProgramError("scan: the carry must keep one structure, with None only where init has it")
+            new = [_new_carry(closure, x, old) for x, (old, _) in zip(filter(is_data, given), carried)]
+            stacked = [closure.result(leaf) for leaf in tree.flatten(result[1])[0] if is_data(leaf)]
         whole = closure.outside()
-        closure.check_gradients([*carried, *rows], whole)
-        return _Loop(closure, carried, rows, whole, outputs, steps, bool(reverse)), result[1]
+        closure.check_gradients([*carried, *rows], whole, new)
+        return _Loop(closure, carried, rows, whole, new + stacked, steps, bool(reverse)), result[1]
 
-    if any(map(is_weak, starts)):
-        first = trace(starts)[0].outputs
-        starts = [_started(x, like, near) if is_weak(x) else x for x, like in zip(starts, first)]
-    loop, y = trace(starts)
-    for (old, _), new in zip(loop.carried, loop.outputs):
-        if (new.shape, new.dtype) != (old.shape, old.dtype):
+    loop, y = trace()
+    while not all(map(operator.is_, settled := list(map(_widened, starts, loop.outputs)), starts)):
+        starts = settled
+        loop, y = trace()
+    for position, (old, new) in enumerate(zip(starts, loop.outputs)):
+        before, after = old._value.spec.at(None), new._value.spec.at(None)
+        if before is not after:
             raise ProgramError(
-                f"scan: the carry must keep its shape and dtype, and {old._value.spec.at(None)} becomes "
-                f"{new._value.spec.at(None)}"
+                f"scan: the carry must keep its shape and dtype, and its layout, but its tensor {position} goes from "
+                f"{before} to {after}; start it as that, or cast the result"
             )
     results, (returned, structure) = loop.run(), tree.flatten(y)
     return rebuilt(nesting, state, results[: len(starts)]), rebuilt(structure, returned, results[len(starts) :])
@@ -83,26 +85,38 @@ def _length(sequences: Sequence[Tensor], given: Any) -> Size:
     return length
 
 
-def _carry(closure: Closure, start: Any) -> Pair:
-    """A float may come to need a gradient only in a later step, so each is taken to."""
-    spec = spec_of_operand(start)
-    if spec.weak:
-        return Pair(closure.parameter(spec), start)
+def _start(leaf: Any, others: Sequence[Any]) -> Tensor:
+    x = taken(leaf, others)
+    x._manner = NUMBER if is_weak(leaf) else x._manner
+    guard = scope.get().place
+    return x if guard is None else in_manner_of(x, moved(x, guard))
+
+
+def _carry(closure: Closure, start: Tensor) -> Pair:
+    """A float may come to need a gradient only in a later step, so each is taken to. `_Loop.live` tells which do."""
+    spec = start._value.spec
     return closure.stand_for(start, spec, start._edge is not None or (spec.kind in "fc" and grad_enabled.get()))
 
 
 def _new_carry(closure: Closure, value: Any, old: Tensor) -> Tensor:
-    if is_weak(old):
-        return closure.result(value)
-    if is_weak(value) and dtypes.promote(old.dtype, spec_of_operand(value).promotes_as) == old.dtype:
-        value = asarray(value, old.dtype)
-    return tagged(moved(closure.result(value), old.place), old.layout)
+    new: Tensor = closure.result(value)
+    is_number = is_weak(value) or new._manner == NUMBER
+    if is_number and _meeting(new, old) == old.dtype:
+        new = new.astype(old.dtype, copy=False)
+    new = moved(new, old.place)
+    new._manner = NUMBER if is_number and old._manner == NUMBER else old._manner if is_number else new._manner
+    return new
 
 
-def _started(number: Any, like: Tensor, near: Tensor | None) -> Tensor:
-    dtype = dtypes.promote(like.dtype, spec_of_operand(number).promotes_as)
-    x = number if isinstance(number, Tensor) else to_tensor(number, dtype=dtype, near=near)
-    return in_manner_of(like, taken(asarray(x, dtype, device=like.place), []))
+def _meeting(number: Tensor, other: Tensor) -> dtypes.DType:
+    return dtypes.promote(other.dtype, WEAK_BY_KIND[number._value.spec.kind].promotes_as)
+
+
+def _widened(start: Tensor, new: Tensor) -> Tensor:
+    """A number as what a step makes of it, or `start` itself. It only ever widens, or becomes a tensor."""
+    if start._manner != NUMBER or (new._manner == NUMBER and _meeting(start, new) == start.dtype):
+        return start
+    return in_manner_of(new, start.astype(_meeting(start, new)))
 
 
 class _Loop(NamedTuple):
@@ -118,10 +132,19 @@ class _Loop(NamedTuple):
     def inputs(self) -> list[Pair]:
         return [*self.carried, *self.rows, *(pair for pair in self.whole if isinstance(pair.outer, Tensor))]
 
+    def live(self) -> set[Edge]:
+        """The parameters that, in some step, stand for what needs a gradient."""
+        found = {inner._edge for inner, outer in self.inputs if inner._edge and outer._edge}
+        sources = {x._edge: reached_from(new) for (x, _), new in zip(self.carried, self.outputs) if found and x._edge}
+        while more := {edge for edge, reached in sources.items() if edge not in found and reached & found}:
+            found |= more
+        return found
+
     def run(self) -> list[Tensor]:
         """If a gradient may be asked for, it also stacks the carry that each step began with."""
         inputs = [pair.outer for pair in self.inputs]
-        is_recorded = grad_enabled.get() and any(x._edge for x in inputs) and any(x._edge for x in self.outputs)
+        live = self.live() if grad_enabled.get() else set()
+        is_recorded = any(live & reached_from(x) for x in self.outputs if live)
         outputs = self.outputs + [pair.inner for pair in self.carried if is_recorded]
         assert self.closure.iteration is not None
         groups = self.carried, self.rows, self.whole
@@ -135,11 +158,13 @@ class _Loop(NamedTuple):
         stacked = [x._value.spec for x in outputs[len(starts) :]]
         with entering(current_region()):
             results = loop_over(step, self.length, starts, sequences, captures, stacked, self.reverse)
-        results = list(map(in_manner_of, outputs, results))
+        results = list(map(outward, outputs, results))
         if is_recorded:
             history = [x._value for x in results[len(self.outputs) :]]
             node = _ScanNode("scan", inputs, results, _Saved(self, history))
-            link(node, [x if out._edge else None for x, out in zip(results, outputs)])
+            passed_on = [x._edge in live for x, _ in self.carried]  # with no steps, the carry is its start
+            is_live = [live & reached_from(out) or first for out, first in itertools.zip_longest(outputs, passed_on)]
+            link(node, [x if flag else None for x, flag in zip(results, is_live)])
         return results[: len(self.outputs)]
 
 
@@ -154,15 +179,21 @@ class _ScanNode(Node[_Saved]):
     def backward(self, saved: _Saved, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
         loop, count = saved.loop, len(saved.loop.carried)
         closure, inputs, outputs = loop.closure, loop.inputs, loop.outputs + [x for x, _ in loop.carried]
+        live = loop.live()
         history = [
-            Pair(x, Tensor(value, x._edge and (self, len(loop.outputs) + n)))
+            Pair(x, Tensor(value, (self, len(loop.outputs) + n) if x._edge in live else None))
             for n, ((x, _), value) in enumerate(zip(loop.carried, saved.history))
         ]
 
         def standing_for(inner: Tensor, outer: Tensor) -> Pair:
             return Pair(closure.parameter(inner._value.spec, (Leaf(), 0)), outer)
 
-        tracked = [n for n in range(count) if inputs[n].inner._edge is not None]
+        # A carry that the loss does not use stays out: its zero gradient could meet an infinite slope.
+        used = [n for n, g in enumerate(grads) if g is not None]
+        for n in used:  # which grows meanwhile
+            edges = reached_from(outputs[n]) & live
+            used += [m for m in range(count) if m not in used and inputs[m].inner._edge in edges]
+        tracked = [n for n in used if n < count]
         carried = [
             standing_for(outputs[n], g if (g := grads[n]) is not None else zeros_as(inputs[n].outer)) for n in tracked
         ]

@@ -8,14 +8,13 @@ from tensorwire import tree
 from tensorwire.autograd.engine import own
 from tensorwire.functions.arguments import integer
 from tensorwire.functions.manipulation import moveaxis
-from tensorwire.static.region import current_region
-from tensorwire.tensor.base import Tensor, in_manner_of
-from tensorwire.tensor.dispatch import apply
+from tensorwire.static.region import current_region, values_of
+from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.ops import local
 from tensorwire.tensor.scope import entering, grad_enabled, scope
 from tensorwire.tensor.tape import Gradients, Leaf, Node, link
 from tensorwire.tracing.batching import EXAMPLE, Stacked, run_with_sums
-from tensorwire.tracing.closure import Closure, Pair, is_data, rebuilt, taken
+from tensorwire.tracing.closure import Closure, Pair, is_data, outward, rebuilt, taken
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
 from tensorwire_shared.ops.shapes import normal_axis, stated
 from tensorwire_shared.specs import WEAK, Size
@@ -50,14 +49,14 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         whole = closure.outside()
         closure.check_gradients(rows, whole)
         targets = [axis for axis, leaf in zip(_axes_for(result, out_axes, "out_axes"), returned) if is_data(leaf)]
-        results = Mapping(closure, rows, whole, outputs, [False] * len(outputs), size).run()
         varying = {closure.iteration._value.id, *(pair.inner._value.id for pair in rows)}
-        for out, axis in zip(outputs, targets):
-            if axis is None and not varying.isdisjoint(closure.needed([out._value])):
-                raise InvalidArgumentError(
-                    "vmap: a result differs between the examples, so its out_axes cannot be None"
-                )
-        return rebuilt(structure, returned, list(map(_placed, results, targets)))
+        each, same = ([out for out, axis in zip(outputs, targets) if (axis is None) == flag] for flag in (False, True))
+        if not varying.isdisjoint(closure.needed(values_of(same)) if same else ()):
+            raise InvalidArgumentError("vmap: a result differs between the examples, so its out_axes cannot be None")
+        stacked = iter(Mapping(closure, rows, whole, each, [False] * len(each), size).run())
+        shared = iter(Mapping(closure, [], whole, same, [True] * len(same), 1).run() if same else ())
+        results = [next(shared) if axis is None else _moved_to(next(stacked), axis) for axis in targets]
+        return rebuilt(structure, returned, results)
 
     return call
 
@@ -70,22 +69,21 @@ def _axes_for(value: Any, axes: Any, name: str) -> list[int | None]:
         return [axis for key in value for axis in _axes_for(value[key], axes[key], name)]
     if isinstance(axes, list | tuple) and isinstance(value, list | tuple) and len(axes) == len(value):
         return [axis for item, entry in zip(value, axes) for axis in _axes_for(item, entry, name)]
-    found = f"{len(value)} items" if isinstance(value, list | tuple | dict) else "a single value"
+    found = f"a {type(value).__name__} of {len(value)}" if isinstance(value, list | tuple | dict) else "one value"
     raise InvalidArgumentError(f"vmap: {name} has {brief(axes)} where there is {found}")
 
 
 def _examples_first(x: Tensor, axis: int | None) -> Tensor:
     if not x.ndim:
         raise InvalidArgumentError(
-            "vmap cannot slice a number; give None for it in in_axes, and pass a list of numbers as one array"
+            "vmap cannot slice a number; give None for it in in_axes, or bind a keyword with functools.partial, and "
+            "pass a list of numbers as one array"
         )
     axis = normal_axis(axis or 0, x.ndim)
     return own(moveaxis(x, axis, 0)) if axis else x
 
 
-def _placed(x: Tensor, axis: int | None) -> Tensor:
-    if axis is None:
-        return apply("getitem", x, 0, index=("operand",))
+def _moved_to(x: Tensor, axis: int) -> Tensor:
     return moveaxis(x, 0, axis) if axis else x
 
 
@@ -119,7 +117,7 @@ class Mapping(NamedTuple):
             operands.append(EXAMPLE)
         with entering(current_region()):
             found = run_with_sums(self.closure.closed(params, self.outputs), operands, self.size, self.summed)
-        results = [in_manner_of(out, Tensor(local(x)._value)) for out, x in zip(self.outputs, found)]
+        results = [outward(out, Tensor(local(x)._value)) for out, x in zip(self.outputs, found)]
         if grad_enabled.get():
             node = _MapNode("vmap", [pair.outer for pair in self.inputs], results, self)
             link(node, [x if out._edge else None for x, out in zip(results, self.outputs)])

@@ -7,8 +7,8 @@ from tensorwire.functions import logic
 from tensorwire.functions.transcendental import exp, expm1, log, log1p, sqrt, tan
 from tensorwire.nn.activations import sigmoid, softmax
 from tensorwire.numpy import linalg
-from tensorwire.numpy.conventions import ArrayLike, as_arrays, inexact, into, public, unless, warn_if
-from tensorwire.numpy.random.source import Draw, Source, constants, required, shape_for
+from tensorwire.numpy.conventions import ArrayLike, as_array, as_arrays, inexact, into, unless, warn_if
+from tensorwire.numpy.random.source import Draw, Source, constants, number_or_array, required, shape_for
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import InvalidArgumentError, brief
@@ -29,6 +29,7 @@ class Continuous(Source):
         boosted = self._until_accepted(_propose_gamma, shape, [k + (k < 1)])
         return log(boosted) - logic.where(k < 1, self._exponential(shape, k) / k, 0)
 
+    @number_or_array
     def _filled(self, name: str, size: Any, dtype: Any, out: Any) -> Tensor:
         (shape,) = shape_for(out.shape if size is None and out is not None else size)
         return into(
@@ -37,32 +38,29 @@ class Continuous(Source):
             "no",
         )
 
-    def random(self, size: Any = None, dtype: Any = dtypes.float64, out: Any = None) -> Tensor:
+    def random(self, size: Any = None, dtype: Any = dtypes.float64, out: Any = None) -> Any:
         """Spread evenly from 0 up to but without 1."""
         return self._filled("uniform", size, dtype, out)
 
-    def standard_normal(self, size: Any = None, dtype: Any = dtypes.float64, out: Any = None) -> Tensor:
+    def standard_normal(self, size: Any = None, dtype: Any = dtypes.float64, out: Any = None) -> Any:
         """Normal, with mean 0 and deviation 1."""
         return self._filled("normal", size, dtype, out)
 
     def standard_exponential(
         self, size: Any = None, dtype: Any = dtypes.float64, method: str = "zig", out: Any = None
-    ) -> Tensor:
+    ) -> Any:
         """Exponential, with mean 1. Each of NumPy's methods names this same distribution."""
         return self._filled("exponential", size, dtype, out)
 
-    @public
+    @number_or_array
     def standard_gamma(
         self, shape: ArrayLike, size: Any = None, dtype: Any = dtypes.float64, out: Any = None
     ) -> Tensor:
         """Gamma, with scale 1."""
-        return into(
-            out,
-            self.gamma(shape, 1.0, out.shape if size is None and out is not None else size).astype(dtype, copy=False),
-            "no",
-        )
+        drawn = self.gamma(shape, 1.0, out.shape if size is None and out is not None else size)
+        return into(out, as_array(drawn, dtype), "no")
 
-    @public
+    @number_or_array
     def gamma(self, shape: ArrayLike, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """Gamma, with mean `shape * scale`."""
         lengths, k, scale = shape_for(size, shape, scale)
@@ -72,38 +70,39 @@ class Continuous(Source):
         )
         return exp(self._log_gamma(lengths, k)) * scale
 
-    @public
+    @number_or_array
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Any = None) -> Any:
         """Spread evenly from `low` up to `high`."""
         shape, low, high = shape_for(size, low, high)
         return low + (high - low) * self._draw("uniform", shape, low)
 
-    @public
+    @number_or_array
     def normal(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """Normal, with mean `loc` and deviation `scale`."""
         shape, loc, scale = shape_for(size, loc, scale)
         scale = required(scale, scale >= 0, "scale must be non-negative")
         return loc + scale * self._draw("normal", shape, loc)
 
+    @number_or_array
     def lognormal(self, mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: Any = None) -> Tensor:
         """The exponential of a normal draw."""
         return exp(self.normal(mean, sigma, size))
 
-    @public
+    @number_or_array
     def exponential(self, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """Exponential, with mean `scale`."""
         shape, scale = shape_for(size, scale)
         scale = required(scale, scale >= 0, "scale must be non-negative")
         return scale * self._exponential(shape, scale)
 
-    @public
+    @number_or_array
     def laplace(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """The difference of two exponential draws, about `loc`."""
         shape, loc, scale = shape_for(size, loc, scale)
         scale = required(scale, scale >= 0, "scale must be non-negative")
         return loc + scale * (self._exponential(shape, loc) - self._exponential(shape, loc))
 
-    @public
+    @number_or_array
     def logistic(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """Logistic."""
         shape, loc, scale = shape_for(size, loc, scale)
@@ -111,42 +110,42 @@ class Continuous(Source):
         u = self._draw("uniform", shape, loc, low=2.0**-54)
         return loc + scale * (log(u) - log1p(-u))
 
-    @public
+    @number_or_array
     def gumbel(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """The distribution of a maximum."""
         shape, loc, scale = shape_for(size, loc, scale)
         scale = required(scale, scale >= 0, "scale must be non-negative")
         return loc - scale * log(-log(self._draw("uniform", shape, loc, low=2.0**-54)))
 
-    @public
+    @number_or_array
     def rayleigh(self, scale: ArrayLike = 1.0, size: Any = None) -> Any:
         """The length of a normal vector in a plane."""
         shape, scale = shape_for(size, scale)
         scale = required(scale, scale >= 0, "scale must be non-negative")
         return scale * sqrt(2 * self._exponential(shape, scale))
 
-    @public
+    @number_or_array
     def weibull(self, a: ArrayLike, size: Any = None) -> Any:
         """Weibull, with shape `a`."""
         shape, a = shape_for(size, a)
         a = required(a, a > 0, "a must be positive")
         return self._exponential(shape, a) ** (1 / a)
 
-    @public
+    @number_or_array
     def pareto(self, a: ArrayLike, size: Any = None) -> Any:
         """Lomax: Pareto with shape `a`, less 1."""
         shape, a = shape_for(size, a)
         a = required(a, a > 0, "a must be positive")
         return expm1(self._exponential(shape, a) / a)
 
-    @public
+    @number_or_array
     def power(self, a: ArrayLike, size: Any = None) -> Any:
         """From 0 to 1, with a density that goes as `x ** (a - 1)`."""
         shape, a = shape_for(size, a)
         a = required(a, a > 0, "a must be positive")
         return self._draw("uniform", shape, a) ** (1 / a)
 
-    @public
+    @number_or_array
     def triangular(self, left: ArrayLike, mode: ArrayLike, right: ArrayLike, size: Any = None) -> Any:
         """With a density that peaks at `mode`."""
         shape, left, mode, right = shape_for(size, left, mode, right)
@@ -157,32 +156,32 @@ class Continuous(Source):
         rising, falling = left + sqrt(u * span * (mode - left)), right - sqrt((1 - u) * span * (right - mode))
         return logic.where(u * span < mode - left, rising, falling)
 
-    @public
+    @number_or_array
     def standard_cauchy(self, size: Any = None) -> Any:
         """Cauchy, about 0."""
         (shape,) = shape_for(size)
         return tan(math.pi * (self._draw("uniform", shape) - 0.5))
 
-    @public
+    @number_or_array
     def chisquare(self, df: ArrayLike, size: Any = None) -> Any:
         """The sum of `df` squared normal draws."""
         shape, df = shape_for(size, df)
         df = required(df, df > 0, "df must be positive")
         return 2 * exp(self._log_gamma(shape, df / 2))
 
-    @public
+    @number_or_array
     def standard_t(self, df: ArrayLike, size: Any = None) -> Any:
         """Student's t."""
         shape, df = shape_for(size, df)
         return self._draw("normal", shape, df) / sqrt(self.chisquare(df, shape) / df)
 
-    @public
+    @number_or_array
     def f(self, dfnum: ArrayLike, dfden: ArrayLike, size: Any = None) -> Any:
         """Fisher's F."""
         shape, dfnum, dfden = shape_for(size, dfnum, dfden)
         return self.chisquare(dfnum, shape) * dfden / (self.chisquare(dfden, shape) * dfnum)
 
-    @public
+    @number_or_array
     def beta(self, a: ArrayLike, b: ArrayLike, size: Any = None) -> Any:
         """Beta, with mean `a / (a + b)`."""
         shape, a, b = shape_for(size, a, b)
@@ -190,7 +189,7 @@ class Continuous(Source):
         b = required(b, b > 0, "b must be positive")
         return sigmoid(self._log_gamma(shape, a) - self._log_gamma(shape, b))
 
-    @public
+    @number_or_array
     def dirichlet(self, alpha: ArrayLike, size: Any = None) -> Tensor:
         """Shares that add up to 1, along a last axis."""
         (weights,) = as_arrays(alpha)
@@ -199,7 +198,7 @@ class Continuous(Source):
         weights = required(weights, weights >= 0, "alpha must be non-negative")
         return softmax(self._log_gamma((*shape_for(size)[0], len(weights)), weights))
 
-    @public
+    @number_or_array
     def multivariate_normal(
         self,
         mean: ArrayLike,

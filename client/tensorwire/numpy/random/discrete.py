@@ -6,9 +6,9 @@ from typing import Any
 from tensorwire.functions import creation, logic, manipulation
 from tensorwire.functions.arithmetic import ceil, clip, floor, maximum, minimum
 from tensorwire.functions.transcendental import exp, log, log1p, sqrt
-from tensorwire.numpy.conventions import ArrayLike, as_array, public
+from tensorwire.numpy.conventions import ArrayLike, as_array
 from tensorwire.numpy.random.continuous import Continuous
-from tensorwire.numpy.random.source import Draw, constants, required, shape_for
+from tensorwire.numpy.random.source import Draw, constants, number_or_array, required, shape_for
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tracing.looping import loop_while
@@ -68,7 +68,7 @@ def _either(mean: Any, small: Callable[[], Tensor], large: Callable[[], Tensor])
 
 
 class Discrete(Continuous):
-    @public
+    @number_or_array
     def poisson(self, lam: ArrayLike = 1.0, size: Any = None) -> Tensor:
         """How many events there are, if `lam` are expected."""
         shape, lam = shape_for(size, lam)
@@ -80,7 +80,7 @@ class Discrete(Continuous):
             lambda: self._until_accepted(_propose_poisson, shape, [maximum(mean, _LARGE)]),
         )
 
-    @public
+    @number_or_array
     def binomial(self, n: ArrayLike, p: ArrayLike, size: Any = None) -> Tensor:
         """How many of `n` trials succeed, each with probability `p`."""
         shape, n, p = shape_for(size, n, p)
@@ -104,20 +104,20 @@ class Discrete(Continuous):
             _propose_binomial, shape, [logic.where(is_large, n, 100), logic.where(is_large, p, 0.5)]
         )
 
-    @public
+    @number_or_array
     def geometric(self, p: ArrayLike, size: Any = None) -> Tensor:
         """How many trials it takes to succeed once."""
         shape, p = shape_for(size, p)
         (chance,) = constants([required(p, (p > 0) & (p <= 1), "p must be above 0, and at most 1")])
         return clip(ceil(self._exponential(shape, chance) / -log1p(-chance)), 1, 2.0**62).astype(dtypes.int64)
 
-    def negative_binomial(self, n: ArrayLike, p: ArrayLike, size: Any = None) -> Tensor:
+    def negative_binomial(self, n: ArrayLike, p: ArrayLike, size: Any = None) -> Any:
         """How many trials fail before `n` have succeeded."""
         shape, n, p = shape_for(size, n, p)
         p = required(p, (p > 0) & (p <= 1), "p must be above 0, and at most 1")
         return self.poisson(self.gamma(required(n, n > 0, "n must be positive"), (1 - p) / p, shape))
 
-    @public
+    @number_or_array
     def multinomial(self, n: ArrayLike, pvals: ArrayLike, size: Any = None) -> Tensor:
         """How `n` trials fall among outcomes, along a last axis. The last outcome has the probability that is left."""
         chances = as_array(pvals, dtypes.float64)

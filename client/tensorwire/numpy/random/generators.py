@@ -11,11 +11,11 @@ from tensorwire.functions.arguments import scalar
 from tensorwire.numpy.conventions import ArrayLike, along, as_array, axis_of, into, is_tracing, public, uploaded
 from tensorwire.numpy.data_types import ndim
 from tensorwire.numpy.random.discrete import Discrete
-from tensorwire.numpy.random.source import Draw, mixed, required, shape_for, stream_for
+from tensorwire.numpy.random.source import Draw, mixed, number_or_array, required, shape_for, stream_for
 from tensorwire.random import get_state, set_state
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared import dtypes
-from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
+from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, ProgramError, brief
 
 _END = (1 << 64) - 1
 
@@ -34,6 +34,8 @@ def _population(a: ArrayLike) -> Any:
     """Text and objects stay on the client, and so a sample of them waits."""
     if isinstance(a, Tensor) or (isinstance(a, list | tuple) and any(isinstance(item, Tensor) for item in a)):
         return as_array(a)
+    if not np.ndim(a):
+        raise InvalidArgumentError(f"the population must be a sequence or an integer, not {brief(a)}")
     return uploaded(np.asarray(a))
 
 
@@ -78,7 +80,9 @@ class _Sampler(Discrete):
         else:
             positions = self._draw("permutation", (count,), near, dtypes.int64)[:wanted]
         positions = positions.reshape(shape, copy=True)
-        return positions if items is None else _taken(items, positions, axis)
+        if items is None:
+            return positions if shape or is_tracing() else int(positions)
+        return _taken(items, positions, axis)
 
     def _by_weight(self, p: Tensor, count: int, wanted: int, replace: bool) -> Tensor:
         if p.shape != (count,):
@@ -121,8 +125,6 @@ class Generator(_Sampler):
     """What `default_rng` gives. The distributions are NumPy's, and the numbers are Tensorwire's."""
 
     def __init__(self, seed: Any = None) -> None:
-        if isinstance(seed, np.random.BitGenerator):
-            raise InvalidTypeError("NumPy's bit generators do not run on the server; pass a seed")
         self._stream = stream_for(seed)
 
     @public
@@ -169,6 +171,8 @@ class Generator(_Sampler):
 
     def spawn(self, n_children: int) -> list["Generator"]:
         """Generators that are independent of this one and of each other."""
+        if is_tracing() and self._stream is not None and self._stream.local is None:
+            raise ProgramError("spawn would run only while the function is traced; spawn outside it")
         key = None if self._stream is None else self._stream.take_keys(1)
         return [Generator(key and [*key, child]) for child in range(n_children)]
 
@@ -199,19 +203,19 @@ class RandomState(_Sampler):
         else:
             self._stream.seed, self._stream.counter = map(int, state)
 
-    def rand(self, *shape: int) -> Tensor:
+    def rand(self, *shape: int) -> Any:
         """Spread evenly from 0 up to but without 1."""
         return self.random(shape)
 
-    def randn(self, *shape: int) -> Tensor:
+    def randn(self, *shape: int) -> Any:
         """Normal, with mean 0 and deviation 1."""
         return self.standard_normal(shape)
 
-    def random_sample(self, size: Any = None) -> Tensor:
+    def random_sample(self, size: Any = None) -> Any:
         """Spread evenly from 0 up to but without 1."""
         return self.random(size)
 
-    @public
+    @number_or_array
     def randint(self, low: ArrayLike, high: ArrayLike = None, size: Any = None, dtype: Any = int) -> Tensor:
         """Integers from `low` up to but without `high`, or from 0 up to the one that is given."""
         return self._integers(low, high, size, dtype, False)

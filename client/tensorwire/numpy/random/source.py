@@ -1,7 +1,8 @@
 """Where a generator's keys come from, and the draws that all others are made of."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from tensorwire.core.streams import Stream
 from tensorwire.functions import creation, logic
 from tensorwire.functions.arguments import sizes
 from tensorwire.functions.transcendental import log1p
-from tensorwire.numpy.conventions import ArrayLike, as_array, as_arrays, as_operands, on_host
+from tensorwire.numpy.conventions import ArrayLike, as_array, as_arrays, as_operands, is_tracing, on_host, public
 from tensorwire.random import next_key
-from tensorwire.tensor.base import NUMPY, Tensor
+from tensorwire.tensor.base import NUMPY, Tensor, is_scalar
 from tensorwire.tensor.ops import create, is_weak
 from tensorwire.tensor.scope import scope
 from tensorwire.tensor.tape import is_recorded
@@ -21,6 +22,7 @@ from tensorwire_shared.errors import GradientError, InvalidArgumentError
 from tensorwire_shared.ops.shapes import broadcast, check_broadcasts_to
 from tensorwire_shared.specs import Shape
 
+_P = ParamSpec("_P")
 Draw: TypeAlias = Callable[..., Tensor]  # from the name of an op without "random_", and its attributes
 
 
@@ -31,7 +33,8 @@ def stream_for(seed: Any) -> Stream | None:
 
 
 def mixed(seed: Any) -> int:
-    """Any of NumPy's seeds as one integer."""
+    """Any of NumPy's seeds as one integer. A bit generator counts as one, and draws nothing more."""
+    seed = seed.random_raw(2) if isinstance(seed, np.random.BitGenerator) else seed
     sequence = (
         seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(np.asarray(on_host(seed)).tolist())
     )
@@ -54,6 +57,18 @@ def required(value: Any, holds: Any, message: str) -> Any:
     if not holds:
         raise InvalidArgumentError(message)
     return value
+
+
+def number_or_array(draw: Callable[_P, Any]) -> Callable[_P, Any]:
+    """One value is a Python number, as in NumPy, which takes the dtype of an array that it meets. It waits for that."""
+
+    @functools.wraps(draw)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        x = public(draw)(*args, **kwargs)
+        is_number = isinstance(x, Tensor) and is_scalar(x) and not is_tracing() and not is_recorded(x)
+        return x.item() if is_number else x
+
+    return call
 
 
 class Source:

@@ -10,6 +10,7 @@ from typing import Any
 from tensorwire.static.control_flow import emit_blocks
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
+from tensorwire.tensor.ops import moved
 from tensorwire.tracing.batching.arrays import draws_apart
 from tensorwire.tracing.batching.table import (
     EXAMPLE,
@@ -61,7 +62,7 @@ def _received(operands: Sequence[Any], params: Sequence[Tensor]) -> list[Any]:
 
 
 def _chosen(b: Batch, flags: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    return apply("where", reshaped(flags, (b.size, *(1,) * (first.ndim - 1))), first, second)
+    return apply("where", reshaped(moved(flags, first.place), (b.size, *(1,) * (first.ndim - 1))), first, second)
 
 
 @rule("cond")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorwire.functions.indexing import WHOLE
+from tensorwire.functions.logic import refuse_if
 from tensorwire.tensor.base import Tensor
 from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.ops import create
@@ -107,5 +108,6 @@ def _embedding_backward(b: Batch) -> list[Tensor] | None:
     if type(rows) is not int or not rows:
         return None
     ids = b.stacked().astype("int64", copy=False)
-    ids = apply("where", (ids < 0) | (ids >= rows), -1, ids + _examples(b, b.ins[0].ndim, rows))  # still out of range
+    wrong, offsets = (ids < 0) | (ids >= rows), _examples(b, b.ins[0].ndim, rows)
+    ids = refuse_if(ids + offsets, wrong, f"an id is out of range for an embedding of {rows} rows")
     return b.again(ids, b.stacked(1), rows=b.size * rows)
