@@ -60,6 +60,14 @@ def test_a_block_is_reused_only_once_its_last_view_has_gone():
     assert buffers.idle_bytes == 0
 
 
+def test_stale_blocks_make_way_for_new_sizes(monkeypatch):
+    monkeypatch.setattr("tensorwire_server.backends.cpu.buffers._STALE_SECONDS", 0)
+    buffers = Buffers()
+    for extra in range(20):
+        buffers.empty((MIB + extra,), dtypes.uint8)
+    assert MIB < buffers.idle_bytes < 3 * MIB
+
+
 def test_idle_blocks_stay_within_the_memory_limit():
     with serve("--memory-limit", "96MiB") as server, tw.connect(server.url):
         one, process = tw.ones(1, dtype="uint8"), server.workers()[0]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 import weakref
 from collections import OrderedDict, deque
 from threading import Lock
@@ -15,6 +16,7 @@ from tensorwire_shared.limits import GIB, KIB
 
 SMALLEST = 64 * KIB
 _MOST_IDLE = GIB  # beyond this, a block that has to be made first frees as much of the others
+_STALE_SECONDS = 5  # and so it does of those that have been idle this long, or sizes that keep changing would pile up
 _LINE_BYTES = 64
 _STARTS = 16  # blocks start on different cache lines of a page, or a loop's streams would evict each other
 
@@ -23,6 +25,7 @@ class _Block(np.ndarray[Any, Any]):
     """Of a type of its own, so that NumPy gives a view the array over it as a base, and not the block."""
 
     start: int
+    freed_at: float
 
 
 class Buffers:
@@ -46,7 +49,9 @@ class Buffers:
             if nbytes in self._idle:
                 block = self._take(nbytes)
             else:
-                self._free_down_to(max(_MOST_IDLE, self.idle_bytes - nbytes))
+                left = self.idle_bytes - nbytes
+                self._free_down_to(left, time.monotonic() - _STALE_SECONDS)
+                self._free_down_to(max(_MOST_IDLE, left))
                 block = _Block(nbytes, np.uint8)
                 block.start = next(self._starts) + -block.ctypes.data % _LINE_BYTES
         array = np.ndarray(shape, dtype, block, block.start)
@@ -61,6 +66,7 @@ class Buffers:
 
     def _give_back(self, reference: weakref.ref[Array]) -> None:
         block = self._lent.pop(id(reference))[1]
+        block.freed_at = time.monotonic()
         self._returned.append(block)
         nbytes = len(block)
         self.idle_bytes += nbytes  # with no call in it, the interpreter lock makes this atomic
@@ -79,6 +85,9 @@ class Buffers:
         self.idle_bytes -= nbytes
         return block
 
-    def _free_down_to(self, nbytes: int) -> None:
+    def _free_down_to(self, nbytes: int, before: float = math.inf) -> None:
         while self._idle and self.idle_bytes > nbytes:
-            self._take(next(iter(self._idle)))
+            size, blocks = next(iter(self._idle.items()))
+            if blocks[-1].freed_at >= before:
+                return
+            self._take(size)
