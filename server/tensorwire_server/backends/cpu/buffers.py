@@ -16,7 +16,7 @@ from tensorwire_shared.limits import GIB, KIB
 
 SMALLEST = 64 * KIB
 _MOST_IDLE = GIB  # beyond this, a block that has to be made first frees as much of the others
-_STALE_SECONDS = 5  # and so it does of those that have been idle this long, or sizes that keep changing would pile up
+_STALE_SECONDS = 5  # it also frees all that have been idle this long, or sizes that keep changing would pile up
 _LINE_BYTES = 64
 _STARTS = 16  # blocks start on different cache lines of a page, or a loop's streams would evict each other
 
@@ -49,9 +49,8 @@ class Buffers:
             if nbytes in self._idle:
                 block = self._take(nbytes)
             else:
-                left = self.idle_bytes - nbytes
-                self._free_down_to(left, time.monotonic() - _STALE_SECONDS)
-                self._free_down_to(max(_MOST_IDLE, left))
+                self._free_down_to(0, time.monotonic() - _STALE_SECONDS)
+                self._free_down_to(max(_MOST_IDLE, self.idle_bytes - nbytes))
                 block = _Block(nbytes, np.uint8)
                 block.start = next(self._starts) + -block.ctypes.data % _LINE_BYTES
         array = np.ndarray(shape, dtype, block, block.start)
