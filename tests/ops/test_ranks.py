@@ -22,6 +22,7 @@ RANKS = 33, 64
 ALL = (None, None, None)
 # These take a fixed number of axes, so a higher rank is refused.
 FIXED = {
+    *("bincount", "convolve", "histogram", "lstsq"),
     *(
         "arange",
         "eye",

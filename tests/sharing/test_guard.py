@@ -56,7 +56,7 @@ def test_every_route_refuses_a_missing_or_wrong_token(guarded, routes):
                 upgrade = UPGRADE if path.endswith("stream") else {}
                 reply = http.request(method, path, params={"connection": 1, "token": token}, headers=headers | upgrade)
                 assert reply.status_code == 401, (method, path, headers)
-                assert path.startswith("/v2") or refusal(reply) == (401, "unauthenticated")
+                assert path.startswith("/v2") or method == "HEAD" or refusal(reply) == (401, "unauthenticated")
                 assert reply.headers["www-authenticate"] == "Bearer"
                 assert token[:-1] not in reply.text
         assert http.get("/static/%2E%2E/v1/info").status_code == 404

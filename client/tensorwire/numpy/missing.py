@@ -6,6 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+# NumPy's own serve for these. They are slow to import, so that waits until one is asked for.
+_BORROWED = {
+    "tensorwire.numpy": ("typing", "__version__"),
+    "tensorwire.numpy.random": ("SeedSequence", "PCG64", "MT19937", "Philox", "SFC64"),
+}
 _INSTEAD = {
     **dict.fromkeys(("ma", "masked_array"), "use NaN and the nan* functions, or the argument where="),
     **dict.fromkeys(("matrix", "asmatrix", "bmat"), "use 2-D arrays and @"),
@@ -23,8 +28,8 @@ def missing_from(module: str) -> Callable[[str], Any]:
     path = module.removeprefix("tensorwire").removeprefix(".numpy")
 
     def missing(name: str) -> Any:
-        if module == "tensorwire.numpy" and name in ("typing", "__version__"):
-            return getattr(importlib.import_module("numpy"), name)
+        if name in _BORROWED.get(module, ()):
+            return getattr(importlib.import_module(f"numpy{path}"), name)
         message = f"module {module!r} has no attribute {name!r}"
         raise AttributeError(message if name.startswith("_") else message + _advice(module, path, name))
 

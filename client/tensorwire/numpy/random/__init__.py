@@ -3,12 +3,10 @@
 The plain functions draw from the session's numbers, as `tensorwire.random` does.
 """
 
-from numpy.random import MT19937, PCG64, SFC64, Philox, SeedSequence
-
 from tensorwire.numpy.missing import missing_from
 from tensorwire.numpy.random.generators import Generator, RandomState, default_rng
 
-_shared = RandomState()
+_shared = object.__new__(RandomState)
 _shared._stream = None
 
 beta = _shared.beta
@@ -54,8 +52,7 @@ weibull = _shared.weibull
 ranf = sample = random_sample
 
 __all__ = [
-    "MT19937", "PCG64", "Philox", "SFC64",
-    "Generator", "RandomState", "SeedSequence", "beta", "binomial", "bytes", "chisquare", "choice", "default_rng",
+    "Generator", "RandomState", "beta", "binomial", "bytes", "chisquare", "choice", "default_rng",
     "dirichlet", "exponential", "f", "gamma", "geometric", "get_state", "gumbel", "laplace", "logistic", "lognormal",
     "multinomial", "multivariate_normal", "negative_binomial", "normal", "pareto", "permutation", "poisson", "power",
     "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state", "shuffle",

@@ -47,7 +47,7 @@ def _histogram(k: Context, x: Array, edges: Array, weights: Array | None = None)
         block = k.cast(x[start : start + step], edges.dtype)
         if is_even:  # arithmetic finds the nearest edge, and a comparison the side of it
             bins = _positions(block, edges, 0.5).clip(0, len(edges) - 1).astype(np.intp)
-            bins += (block >= edges.take(bins, mode="clip")) > (block == edges[-1])
+            bins += (block >= np.take(edges, bins, mode="clip")) > (block == edges[-1])
             bins[block != block] = 0
         else:
             bins = k.xp.searchsorted(edges, block, side="right") - (block == edges[-1]).astype(dtypes.int64)

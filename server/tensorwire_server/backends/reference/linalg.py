@@ -207,9 +207,13 @@ def _pseudo_inverse(k: Context, x: Array, rtol: Any) -> Array:
 
 
 def _least_squares_bytes(k: Context, attrs: dict[str, Any]) -> int:
-    """Both inputs converted to 64 bits, and LAPACK's copies, which pad the second to the longer side."""
+    """Both inputs converted to 64 bits, and LAPACK's copies, which pad the second to the longer side.
+
+    Where it goes by the singular vectors, those and their workspace grow with the square of the shorter one.
+    """
     x1, x2 = k.inputs
-    return int(np.promote_types(k.dtype, np.float64).itemsize * 3 * (x1.size + max(x1.shape) * x2.shape[1]))
+    elements = 3 * (x1.size + max(x1.shape) * x2.shape[1]) + 7 * min(x1.shape) ** 2
+    return int(np.promote_types(k.dtype, np.float64).itemsize * elements)
 
 
 @kernel("lstsq", workspace=6, on_host=_least_squares_bytes)
