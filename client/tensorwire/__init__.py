@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from tensorwire import fft, linalg, nn, optim, random, static
 from tensorwire import methods as methods
-from tensorwire import numpy as numpy
 from tensorwire.autograd.function import Function
 from tensorwire.autograd.functional import grad, value_and_grad
 from tensorwire.core.current import connect, current_session, synchronize
 from tensorwire.core.session import Session
 from tensorwire.files import load, save
+from tensorwire.functions import counting as _counting  # noqa: F401  # for its gradients
 from tensorwire.functions.arithmetic import (
     abs,
     add,
@@ -158,7 +158,7 @@ from tensorwire.functions.transcendental import (
     tanh,
 )
 from tensorwire.inspection import __array_namespace_info__
-from tensorwire.numpy.missing import missing_from
+from tensorwire.missing import missing_from
 from tensorwire.profiling import profile
 from tensorwire.publishing import lookup, publish, published, unpublish
 from tensorwire.structured import SelectedRows, TensorArray

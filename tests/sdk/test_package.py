@@ -22,7 +22,7 @@ def run(*command, **options):
 def test_the_import_loads_no_server_library():
     loaded = run(sys.executable, "-c", "import sys, tensorwire; print(*sys.modules)").split()
     assert "tensorwire" in loaded
-    assert not {"fastapi", "starlette", "uvicorn", "cupy", "tensorwire_server"} & set(loaded)
+    assert not {"fastapi", "starlette", "uvicorn", "cupy", "tensorwire_server", "tensorwire.numpy"} & set(loaded)
 
 
 def installed(project, tmp_path):

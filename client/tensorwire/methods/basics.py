@@ -11,8 +11,7 @@ from tensorwire import interop
 from tensorwire.core.session import Remote
 from tensorwire.functions import creation, data_types, indexing, placement
 from tensorwire.methods import printing
-from tensorwire.numpy.conventions import check_cast, stored
-from tensorwire.numpy.creation import array
+from tensorwire.methods.numpy_like import functions
 from tensorwire.tensor import views
 from tensorwire.tensor.base import Tensor, in_manner_of
 from tensorwire.tensor.dispatch import apply
@@ -45,7 +44,7 @@ class Basics:
         return self.numpy().tolist()
 
     def copy(self: Tensor, order: str = "C") -> Tensor:
-        return in_manner_of(self, apply("assign", self) if order == "C" else stored(apply("assign", self), order))
+        return in_manner_of(self, apply("assign", self) if order == "C" else functions().copy(self, order))
 
     def copy_to(self: Tensor, place: object, blocking: bool = True) -> Tensor:
         return placement.copy_to(self, place, blocking)
@@ -61,9 +60,9 @@ class Basics:
 
     def astype(self: Tensor, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True) -> Tensor:
         if casting != "unsafe":
-            check_cast(self.dtype, as_dtype(dtype), casting)
+            functions().conventions.check_cast(self.dtype, as_dtype(dtype), casting)
         result = data_types.astype(self, dtype, copy=copy)
-        return result if order == "K" else array(result, copy=None, order=order)
+        return result if order == "K" else in_manner_of(self, functions().asarray(result, order=order))
 
     def __getitem__(self: Tensor, key: Any, /) -> Tensor:
         return indexing.getitem(self, key)

@@ -1,6 +1,7 @@
 """The methods that NumPy users type by habit. Each is the function of the same name."""
 
 import functools
+import importlib
 import math
 import sys
 from collections.abc import Callable
@@ -9,9 +10,6 @@ from typing import Any
 from tensorwire.functions import arithmetic, indexing, linear_algebra, manipulation, searching, statistical
 from tensorwire.functions.arguments import sizes
 from tensorwire.linalg import products
-from tensorwire.numpy import indexing as by_position
-from tensorwire.numpy import mathematical, reductions, sorting
-from tensorwire.numpy.conventions import into
 from tensorwire.tensor.base import STANDARD, Tensor
 from tensorwire.tensor.reshapes import reshapes_as_view
 from tensorwire_shared.errors import InvalidArgumentError, InvalidTypeError, brief
@@ -24,6 +22,15 @@ def _sizes(given: tuple[Any, ...]) -> Any:
 
 def _source(x: Any, dtype: Any) -> Tensor:
     return x if dtype is None else x.astype(dtype, copy=False)  # type: ignore[no-any-return]
+
+
+def functions() -> Any:
+    """tensorwire.numpy. A program that does not use it should not wait for its import."""
+    return importlib.import_module("tensorwire.numpy")
+
+
+def _into(out: Any, result: Tensor, casting: str = "same_kind") -> Tensor:
+    return result if out is None else functions().conventions.into(out, result, casting)
 
 
 def _as(x: Tensor, function: Callable[..., Any], *args: Any, **options: Any) -> Tensor:
@@ -117,23 +124,23 @@ class NumpyMethods:
             _leave_to_numpy()
         elif not self._manner:
             return indexing.take(self.ravel() if axis is None else self, indices, axis=axis)
-        return _as(self, by_position.take, indices, axis, out, mode)
+        return _as(self, functions().take, indices, axis, out, mode)
 
     def put(self: Tensor, indices: Any, values: Any, mode: str = "raise") -> None:
         _leave_to_numpy()
-        by_position.put(self, indices, values, mode)
+        functions().put(self, indices, values, mode)
 
     def choose(self: Tensor, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
         _leave_to_numpy()
-        return _as(self, by_position.choose, choices, out, mode)
+        return _as(self, functions().choose, choices, out, mode)
 
     def compress(self: Tensor, condition: Any, axis: int | None = None, out: Any = None) -> Tensor:
         _leave_to_numpy()
-        return _as(self, functools.partial(by_position.compress, condition), axis, out)
+        return _as(self, functools.partial(functions().compress, condition), axis, out)
 
     @property
-    def flat(self: Tensor) -> by_position.flatiter:
-        return by_position.flatiter(self)
+    def flat(self: Tensor) -> Any:
+        return functions().flatiter(self)
 
     @flat.setter
     def flat(self: Tensor, values: Any) -> None:
@@ -152,10 +159,10 @@ class NumpyMethods:
     conjugate = conj
 
     def dot(self: Tensor, other: Any, out: Any = None) -> Tensor:
-        return into(out, linear_algebra.dot(self, other), "no")
+        return _into(out, linear_algebra.dot(self, other), "no")
 
     def round(self: Tensor, decimals: int = 0, out: Any = None) -> Tensor:
-        return into(out, arithmetic.round(self, decimals))
+        return _into(out, arithmetic.round(self, decimals))
 
     def __round__(self: Tensor, ndigits: int | None = None) -> Any:
         return round(self._number()) if ndigits is None else arithmetic.round(self, ndigits)
@@ -171,7 +178,9 @@ class NumpyMethods:
         return math.ceil(self._number())  # type: ignore[no-any-return]
 
     def clip(self: Tensor, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
-        return mathematical.clip(self, min, max, out) if self._manner else into(out, arithmetic.clip(self, min, max))
+        if self._manner:
+            return _as(self, functions().clip, min, max, out)
+        return _into(out, arithmetic.clip(self, min, max))
 
     def nonzero(self: Tensor) -> tuple[Tensor, ...]:
         return searching.nonzero(self)
@@ -190,11 +199,11 @@ class NumpyMethods:
         self: Tensor, kth: Any, axis: int | None = -1, kind: str = "introselect", order: None = None
     ) -> Tensor:
         _leave_to_numpy()
-        return _as(self, sorting.argpartition, kth, axis, kind, order)
+        return _as(self, functions().argpartition, kth, axis, kind, order)
 
     def partition(self: Tensor, kth: Any, axis: int = -1, kind: str = "introselect", order: None = None) -> None:
         """Partition in place."""
-        self[...] = sorting.partition(self, kth, axis, kind, order)
+        self[...] = functions().partition(self, kth, axis, kind, order)
 
     def searchsorted(self: Tensor, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
         return searching.searchsorted(self, v, side, sorter)
@@ -202,21 +211,21 @@ class NumpyMethods:
     def sum(
         self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
     ) -> Tensor:
-        """`more` may be `initial` and `where`, here and in the other reductions."""
+        """`more` may be `initial` and `where`, here and in the other functions()."""
         if more or out is not None:
-            return _as(self, reductions.sum, axis, dtype, out, keepdims, **more)
+            return _as(self, functions().sum, axis, dtype, out, keepdims, **more)
         return statistical.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
     def prod(
         self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
     ) -> Tensor:
-        return _as(self, reductions.prod, axis, dtype, out, keepdims, **more)
+        return _as(self, functions().prod, axis, dtype, out, keepdims, **more)
 
     def mean(
         self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
     ) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.mean, axis, dtype, out, keepdims, **more)
+            return _as(self, functions().mean, axis, dtype, out, keepdims, **more)
         return _source(statistical.mean(_source(self, dtype), axis, keepdims=keepdims), dtype)
 
     def var(
@@ -229,7 +238,7 @@ class NumpyMethods:
         **more: Any,
     ) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.var, axis, dtype, out, ddof, keepdims, **more)
+            return _as(self, functions().var, axis, dtype, out, ddof, keepdims, **more)
         return statistical.var(_source(self, dtype), axis, correction=ddof, keepdims=keepdims)
 
     def std(
@@ -242,37 +251,37 @@ class NumpyMethods:
         **more: Any,
     ) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.std, axis, dtype, out, ddof, keepdims, **more)
+            return _as(self, functions().std, axis, dtype, out, ddof, keepdims, **more)
         return statistical.std(_source(self, dtype), axis, correction=ddof, keepdims=keepdims)
 
     def max(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.max, axis, out, keepdims, **more)
+            return _as(self, functions().max, axis, out, keepdims, **more)
         return statistical.max(self, axis, keepdims=keepdims)
 
     def min(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.min, axis, out, keepdims, **more)
+            return _as(self, functions().min, axis, out, keepdims, **more)
         return statistical.min(self, axis, keepdims=keepdims)
 
     def argmax(self: Tensor, axis: int | None = None, out: Any = None, keepdims: bool = False) -> Tensor:
-        return into(out, searching.argmax(self, axis, keepdims=keepdims))
+        return _into(out, searching.argmax(self, axis, keepdims=keepdims))
 
     def argmin(self: Tensor, axis: int | None = None, out: Any = None, keepdims: bool = False) -> Tensor:
-        return into(out, searching.argmin(self, axis, keepdims=keepdims))
+        return _into(out, searching.argmin(self, axis, keepdims=keepdims))
 
     def all(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.all, axis, out, keepdims, **more)
+            return _as(self, functions().all, axis, out, keepdims, **more)
         return statistical.all(self, axis, keepdims=keepdims)
 
     def any(self: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False, **more: Any) -> Tensor:
         if more or out is not None:
-            return _as(self, reductions.any, axis, out, keepdims, **more)
+            return _as(self, functions().any, axis, out, keepdims, **more)
         return statistical.any(self, axis, keepdims=keepdims)
 
     def cumsum(self: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
-        return _as(self, reductions.cumsum, axis, dtype, out)
+        return _as(self, functions().cumsum, axis, dtype, out)
 
     def cumprod(self: Tensor, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
-        return _as(self, reductions.cumprod, axis, dtype, out)
+        return _as(self, functions().cumprod, axis, dtype, out)

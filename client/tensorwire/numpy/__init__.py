@@ -28,6 +28,7 @@ from numpy import (
 )
 
 from tensorwire.inspection import __array_namespace_info__ as __array_namespace_info__
+from tensorwire.missing import missing_from
 from tensorwire.numpy import fft, lib, linalg, random, testing
 from tensorwire.numpy.creation import (
     arange,
@@ -298,7 +299,6 @@ from tensorwire.numpy.matrices import (
     triu_indices_from,
     vander,
 )
-from tensorwire.numpy.missing import missing_from
 from tensorwire.numpy.nan_functions import (
     nanargmax,
     nanargmin,

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tensorwire import fft as transforms
+from tensorwire.missing import missing_from
 from tensorwire.numpy.conventions import ArrayLike, Axes, as_array, into, public
-from tensorwire.numpy.missing import missing_from
 from tensorwire.tensor.base import Tensor
 
 __all__ = [

@@ -12,8 +12,8 @@ from tensorwire.functions import creation, data_types, logic, manipulation
 from tensorwire.linalg.decompositions import EigResult
 from tensorwire.linalg.pseudoinverse import least_squares
 from tensorwire.linalg.solvers import SlogdetResult
+from tensorwire.missing import missing_from
 from tensorwire.numpy.conventions import ArrayLike, Axes, as_array, as_arrays, inexact, into, is_tracing, kind, public
-from tensorwire.numpy.missing import missing_from
 from tensorwire.numpy.products import matmul, tensordot, vecdot
 from tensorwire.numpy.shapes import matrix_transpose
 from tensorwire.tensor.base import Tensor

@@ -4,8 +4,8 @@ from typing import Any
 
 from tensorwire.functions import creation, manipulation
 from tensorwire.functions.arguments import integers
+from tensorwire.missing import missing_from
 from tensorwire.numpy.conventions import ArrayLike, Axes, as_array, axis_of, public, refuse
-from tensorwire.numpy.missing import missing_from
 from tensorwire.tensor.base import Tensor
 from tensorwire_shared.errors import InvalidArgumentError
 

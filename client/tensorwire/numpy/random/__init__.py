@@ -3,7 +3,7 @@
 The plain functions draw from the session's numbers, as `tensorwire.random` does.
 """
 
-from tensorwire.numpy.missing import missing_from
+from tensorwire.missing import missing_from
 from tensorwire.numpy.random.generators import Generator, RandomState, default_rng
 
 _shared = object.__new__(RandomState)

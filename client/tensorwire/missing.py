@@ -28,6 +28,8 @@ def missing_from(module: str) -> Callable[[str], Any]:
     path = module.removeprefix("tensorwire").removeprefix(".numpy")
 
     def missing(name: str) -> Any:
+        if (module, name) == ("tensorwire", "numpy"):
+            return importlib.import_module("tensorwire.numpy")
         if name in _BORROWED.get(module, ()):
             return getattr(importlib.import_module(f"numpy{path}"), name)
         message = f"module {module!r} has no attribute {name!r}"
@@ -37,7 +39,7 @@ def missing_from(module: str) -> Callable[[str], Any]:
 
 
 def _advice(module: str, path: str, name: str) -> str:
-    if name in vars(sys.modules[f"tensorwire.numpy{path}"]).get("__all__", ()):
+    if name in importlib.import_module(f"tensorwire.numpy{path}").__all__:
         return f"; it follows the array API standard. After `import tensorwire.numpy as np`, write np{path}.{name}"
     if name in _INSTEAD:
         return f"; {_INSTEAD[name]}"
