@@ -40,6 +40,7 @@ from tensorwire_shared.specs import Spec, spec_from_wire
 from tensorwire_shared.wire import PROTOCOL_VERSION
 
 BATCH_INSTRUCTIONS = 1024
+_LONGEST_SHARE = 256  # instructions
 _TICK_SECONDS = 0.002
 _TICKS_BEFORE_FLUSH = 5
 _TICKS_BEFORE_REST = 100
@@ -161,6 +162,7 @@ class Session(Sink):
         self.profile: Observer | None = None
         self.round_trips = 0
         self._queued_bytes = 0
+        self._share = 1  # `hand_over` sends no fewer instructions
         self._ended = False
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._stop: SimpleQueue[None] = SimpleQueue()
@@ -197,6 +199,16 @@ class Session(Sink):
             self._wake.put(None)
         if len(self.queue) >= BATCH_INSTRUCTIONS or self._queued_bytes >= MIB:
             self._queued_bytes = 0
+            self.channel.flush(give_way=self.write_lock._is_owned())  # type: ignore[attr-defined]
+
+    def hand_over(self) -> None:
+        """Call between ops that would not be fused. It sends what is queued, if that is worth a batch.
+
+        After a wait the server is idle, so the first batches are short. Those that end here also end at the same
+        ops in every step of a loop, as the flusher's do not, so the server meets no new groups to compile.
+        """
+        if len(self.queue) >= self._share and self.channel.transport == "stream":
+            self._share = min(2 * len(self.queue), _LONGEST_SHARE)
             self.channel.flush(give_way=self.write_lock._is_owned())  # type: ignore[attr-defined]
 
     def submit(self, instruction: Control, nbytes: int = 0) -> None:
@@ -282,7 +294,7 @@ class Session(Sink):
         """Wait for the answers to queries. Unless `raises` is false, an op that failed earlier raises here."""
         started = time.perf_counter() if self.profile else 0
         self.round_trips += 1 if counts else 0
-        self._queued_bytes = 0
+        self._queued_bytes, self._share = 0, 1
         results = self.channel.exchange(list(map(encode, queries)), uploads, download, ahead)
         if started and self.profile:
             self.profile.record_wait(started)

@@ -32,7 +32,7 @@ class Runner:
         session: Session,
         place: Place,
         params: tuple[int, ...],
-        operands: Sequence[Tensor | Number],
+        operands: Sequence[Tensor | Value | Number],
         results: tuple[int, ...],
         writes: tuple[int, ...] = (),
     ) -> Draft:
@@ -41,16 +41,16 @@ class Runner:
         ids: list[Operand] = []
         reads: list[Value] = []
         for operand in operands:
-            if isinstance(operand, Tensor):
-                value = operand._value
+            value = operand._value if isinstance(operand, Tensor) else operand
+            if isinstance(value, Value):
                 if value.owner is not session:
                     session.refuse(value)
                 reads.append(value)
                 specs.append(value.spec)
                 ids.append(value.id)
             else:
-                specs.append(WEAK[type(operand)])
-                ids.append(to_literal(operand))
+                specs.append(WEAK[type(value)])
+                ids.append(to_literal(value))
         key = (place, params, results, writes, *specs)
         binding = self._bindings.get(key)
         if binding is None:

@@ -16,7 +16,6 @@ from tensorwire.core.current import current_session
 from tensorwire.core.session import session_of
 from tensorwire.core.sink import Value
 from tensorwire.static.runner import Runner
-from tensorwire.tensor.base import Tensor as Ours
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, recording, torch_errors
 from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu
@@ -81,16 +80,17 @@ class _Program:
             results = list(map(graph.local, values))
         params = [*(x for x in inputs if isinstance(x, Value)), *graph.captured.values(), *graph.key]
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
-        self._runner, self._captured = Runner(graph.block(params, results)), list(map(Ours, graph.captured))
+        self._runner, self._captured = Runner(graph.block(params, results)), list(graph.captured)
         self._draws = graph.draws
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if not self._results:
             return self._outputs
-        operands: list[Any] = [Ours(x) for x in args if isinstance(x, Value)]
+        operands: list[Any] = [x for x in args if isinstance(x, Value)]
         operands += [*self._captured, *KEYS.take(self._draws)]
         session = self._session
         with torch_errors():
+            session.hand_over()
             draft = self._runner.draft(session, session.places[0], self._params, operands, self._results)
             session.commit(draft)
         tensors = list(map(wrap, draft.results))

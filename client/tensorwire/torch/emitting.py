@@ -132,6 +132,16 @@ def emit(name: str, *operands: Operand, **attrs: Any) -> Value:
     return result
 
 
+def emit_large(name: str, first: Value, *rest: Value, **attrs: Any) -> Value:
+    """For a product or a convolution, before which a batch may end."""
+    if type(first) is Remote:
+        try:
+            first.owner.hand_over()
+        except TensorwireError as error:
+            raise _for_torch(type(error))(str(error)) from None
+    return emit(name, first, *rest, **attrs)
+
+
 def make(name: str, near: Value, *operands: Operand, **attrs: Any) -> Value:
     """Issue an op that has a `place` attribute, in the session and on the place of `near`."""
     with torch_errors():

@@ -11,84 +11,103 @@ from torch import Tensor
 from torch.optim import optimizer
 
 from tensorwire.core.session import Remote
+from tensorwire.core.sink import Value
 from tensorwire.torch import backend
-from tensorwire.torch.promises import Promise, keep_all
+from tensorwire.torch.emitting import emit
+from tensorwire.torch.promises import Formula, Promise, keep_all
 from tensorwire.torch.storage import fills, read, wrap
 from tensorwire.torch.table import overload, register
-from tensorwire_shared import dtypes
-from tensorwire_shared.specs import spec_of
 
+Choice = Callable[..., tuple[Formula, list[Any]]]  # from one row's operands and the op's options
 _MAX_DEPTH = 40
 _step = threading.local()
 
 
-def _lerp(x: Any, end: Any, weight: float) -> Promise:
-    start, share = (x, weight) if abs(weight) < 0.5 else (end, weight - 1)
-    return Promise("add", start, Promise("multiply", Promise("subtract", end, x), share))
+@functools.cache
+def _single(name: str) -> Formula:
+    return functools.partial(emit, name)
 
 
-def _sum(name: str, x: Any, y: Any, alpha: float = 1) -> Promise:
-    return Promise(name, x, y if alpha == 1 else Promise("multiply", y, float(alpha)))
+@functools.cache
+def _scaled(name: str) -> Formula:
+    return lambda x, y, alpha: emit(name, x, emit("multiply", y, alpha))
 
 
-def _added(name: str, x: Any, y: Any, z: Any, value: float = 1.0) -> Promise:
-    return Promise("add", x, Promise(name, Promise("multiply", y, value), z))
+@functools.cache
+def _added(name: str) -> Formula:
+    return lambda x, y, z, value: emit("add", x, emit(name, emit("multiply", y, value), z))
 
 
-_FORMULAS: dict[str, Callable[..., Promise]] = {
+def _towards(start: Value, x: Value, end: Value, share: Value) -> Value:
+    return emit("add", start, emit("multiply", emit("subtract", end, x), share))
+
+
+def _plain(name: str, *operands: Any) -> tuple[Formula, list[Any]]:
+    return _single(name), [*operands]
+
+
+def _sum(name: str, x: Any, y: Any, alpha: float = 1) -> tuple[Formula, list[Any]]:
+    return (_single(name), [x, y]) if alpha == 1 else (_scaled(name), [x, y, float(alpha)])
+
+
+def _product_added(name: str, x: Any, y: Any, z: Any, value: float = 1.0) -> tuple[Formula, list[Any]]:
+    return _added(name), [x, y, z, value]
+
+
+def _lerp(x: Any, end: Any, weight: float) -> tuple[Formula, list[Any]]:
+    return _towards, [x, x, end, weight] if abs(weight) < 0.5 else [end, x, end, weight - 1]
+
+
+_CHOICES: dict[str, Choice] = {
     "add.Scalar add.ScalarList add.List add.Tensor": functools.partial(_sum, "add"),
     "sub.Scalar sub.ScalarList sub.List": functools.partial(_sum, "subtract"),
-    "mul.Scalar mul.ScalarList mul.List mul.Tensor": functools.partial(Promise, "multiply"),
-    "div.Scalar div.ScalarList div.List div.Tensor": functools.partial(Promise, "divide"),
-    "addcmul.Scalar addcmul.ScalarList": functools.partial(_added, "multiply"),
-    "addcdiv.Scalar addcdiv.ScalarList": functools.partial(_added, "divide"),
-    "maximum.List": functools.partial(Promise, "maximum"),
+    "mul.Scalar mul.ScalarList mul.List mul.Tensor": functools.partial(_plain, "multiply"),
+    "div.Scalar div.ScalarList div.List div.Tensor": functools.partial(_plain, "divide"),
+    "addcmul.Scalar addcmul.ScalarList": functools.partial(_product_added, "multiply"),
+    "addcdiv.Scalar addcdiv.ScalarList": functools.partial(_product_added, "divide"),
+    "maximum.List": functools.partial(_plain, "maximum"),
     "lerp.Scalar": _lerp,
-    "sqrt": functools.partial(Promise, "sqrt"),
-    "neg": functools.partial(Promise, "negative"),
+    "sqrt": functools.partial(_plain, "sqrt"),
+    "neg": functools.partial(_plain, "negative"),
 }
 
 
-def _operands(first: Tensor, *rest: Any) -> list[Any] | None:
+def promisable(x: Tensor) -> Any:
+    """What its storage holds, promised or not, if it is just that and of floats. Otherwise None."""
+    value = getattr(x.untyped_storage(), "value", None)
+    is_usable = type(value) is Remote or (type(value) is Promise and value.depth < _MAX_DEPTH)
+    return value if is_usable and value.spec.kind == "f" and fills(x, value) else None  # type: ignore[union-attr, arg-type]
+
+
+def _operands(row: tuple[Any, ...]) -> list[Any] | None:
     """None unless they are real numbers and floats of one spec, and the first fills its storage."""
-    found: list[Any] = []
-    for x in first, *rest:
+    if (first := promisable(row[0])) is None:
+        return None
+    found = [first]
+    for x in row[1:]:
         if type(x) is float or type(x) is int:
             found.append(float(x))
             continue
-        value: Any = getattr(x.untyped_storage(), "value", None) if isinstance(x, Tensor) else None
-        is_usable = type(value) is Remote or (type(value) is Promise and value.depth < _MAX_DEPTH)
-        if type(value) is Remote and found:
-            value = read(x)
-        elif not (is_usable and fills(x, value)):
+        if not isinstance(x, Tensor) or x.is_cpu:
             return None
-        if value.spec.kind != "f" or (found and (value.spec is not found[0].spec or value.owner is not found[0].owner)):
+        value = promisable(x) or read(x)
+        if value.spec is not first.spec or value.owner is not first.owner:
             return None
         found.append(value)
     return found
 
 
-def _promised(formula: Callable[..., Promise], operands: list[Any], options: dict[str, Any]) -> Promise:
-    """16-bit floats are computed in float32, and rounded once."""
-    spec = operands[0].spec
-    if spec.dtype not in dtypes.HALVES:
-        return formula(*operands, **options)
-    wide = spec_of(spec.shape, dtypes.float32, spec.place)
-    operands = [x if type(x) is float else Promise("astype", x, spec=wide, dtype=wide.dtype) for x in operands]
-    return Promise("astype", formula(*operands, **options), spec=spec, dtype=spec.dtype)
-
-
-def _foreach(op: Any, formula: Callable[..., Promise], in_place: bool, *args: Any, **options: Any) -> Any:
+def _foreach(op: Any, choose: Choice, in_place: bool, *args: Any, **options: Any) -> Any:
     is_ragged = any(len(x) != len(args[0]) for x in args if isinstance(x, list))
     if is_ragged or isinstance(options.get("alpha"), complex) or not getattr(_step, "is_open", False):
         return backend.looped(op, *args, **options)
     results: list[Tensor] = []
     for row in zip(*[x if isinstance(x, list) else itertools.repeat(x) for x in args]):
-        if (operands := _operands(*row)) is None:
+        if (operands := _operands(row)) is None:
             alone = [[x] if isinstance(given, list) else x for x, given in zip(row, args)]
             results += backend.looped(op, *alone, **options) or ()
             continue
-        promise = _promised(formula, operands, options)
+        promise = Promise(*choose(*operands, **options))
         results.append(row[0] if in_place else wrap(promise))
         promise.settle_on(results[-1].untyped_storage())
     if in_place:
@@ -107,9 +126,9 @@ def _close_step(*ignored: Any) -> None:
         keep_all()
 
 
-for _names, _formula in _FORMULAS.items():
+for _names, _choice in _CHOICES.items():
     for _name, _end in itertools.product(_names.split(), ("", "_")):
         _name = "_foreach_{}{end}{}{}".format(*_name.partition("."), end=_end)
-        register(_name, functools.partial(_foreach, overload(_name), _formula, bool(_end)))
+        register(_name, functools.partial(_foreach, overload(_name), _choice, bool(_end)))
 optimizer.register_optimizer_step_pre_hook(_open_step)
 optimizer.register_optimizer_step_post_hook(_close_step)

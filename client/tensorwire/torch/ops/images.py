@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tensorwire.core.sink import Value
-from tensorwire.torch.emitting import emit, emit_all, make, reshape
+from tensorwire.torch.emitting import emit, emit_all, emit_large, make, reshape
 from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.storage import held, ours, read
 from tensorwire.torch.table import decomposed, gradients_through, overload, translates
@@ -22,7 +22,8 @@ def _geometry(options: Any) -> dict[str, Any]:
 @translates("convolution _convolution", hot=True)
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Value:
     check_dtypes(x, weight, bias)
-    return emit("convolution", *[read(each) for each in (x, weight, bias) if each is not None], **_geometry(options))
+    operands = [read(each) for each in (x, weight, bias) if each is not None]
+    return emit_large("convolution", *operands, **_geometry(options))
 
 
 @translates("convolution_backward", hot=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tensorwire.core.sink import Value
 from tensorwire.torch import backend
-from tensorwire.torch.emitting import emit, make, reshape
+from tensorwire.torch.emitting import emit, emit_large, make, reshape
 from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.ops.reductions import lifted
 from tensorwire.torch.promotion import working
@@ -26,7 +26,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value | Te
         check_dtypes(x, weight, bias)
     if weight.ndim == 1:
         return x @ weight if bias is None else x @ weight + bias
-    return emit("linear", read(x), read(weight)) if bias is None else emit("linear", read(x), read(weight), read(bias))
+    return emit_large("linear", read(x), read(weight), *(() if bias is None else (read(bias),)))
 
 
 @translates("linear_backward", hot=True)
@@ -36,7 +36,7 @@ def _linear_backward(x: Tensor, g: Tensor, weight: Tensor, wanted: list[bool]) -
     if x.is_complex():
         x, weight = x.conj(), weight.conj()
     if wanted[0]:
-        for_x = emit("matmul", value, reshape(read(weight), [outputs, inputs]))
+        for_x = emit_large("matmul", value, reshape(read(weight), [outputs, inputs]))
     if wanted[1]:
         turned = emit("permute_dims", reshape(value, [rows, outputs]), axes=(1, 0))
         for_weight = reshape(emit("matmul", turned, reshape(read(x), [rows, inputs])), weight.shape)

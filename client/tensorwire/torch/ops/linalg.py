@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorwire.core.sink import Value
-from tensorwire.torch.emitting import emit, emit_all
+from tensorwire.torch.emitting import emit, emit_all, emit_large
 from tensorwire.torch.storage import read, wrap
 from tensorwire.torch.table import gradients_through, translates
 
@@ -25,7 +25,7 @@ def _product(ranks: tuple[int, int], x: Tensor, y: Tensor) -> Value:
         check_dtypes(x, y)
     if (x.ndim, y.ndim) != ranks or x.shape[:-2] != y.shape[:-2]:
         raise RuntimeError(f"shapes cannot be multiplied ({list(x.shape)} and {list(y.shape)})")
-    return emit("matmul", read(x), read(y))
+    return emit_large("matmul", read(x), read(y))
 
 
 def _added(ranks: tuple[int, int], base: Tensor, x: Tensor, y: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
