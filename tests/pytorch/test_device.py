@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import sys
+import threading
 
 import pytest
 import safetensors.torch
@@ -207,3 +208,28 @@ def test_what_needs_a_storages_own_memory_raises():
 
 def test_a_power_of_a_half_is_a_root():
     agree(lambda x: (x**0.5, x**-0.5), torch.tensor([-torch.inf, -0.0, 0, 4, torch.inf]))
+
+
+def test_products_are_handed_over_in_batches_that_grow_after_a_wait(session, monkeypatch):
+    x, sizes, flush = torch.eye(2, device=DEVICE), [], session.channel.flush
+
+    def counting(*args, **kwargs):
+        if threading.current_thread() is threading.main_thread():
+            sizes.append(len(session.queue))
+        return flush(*args, **kwargs)
+
+    monkeypatch.setattr(session.channel, "flush", counting)
+    for _ in range(2):
+        torch.accelerator.synchronize()
+        sizes.clear()
+        for _ in range(500):
+            x = x @ x
+        assert sizes[0] < 8 and len(sizes) < 20
+    assert x.tolist() == [[1, 0], [0, 1]]
+
+
+def test_infinities_in_floor_division_and_lgamma():
+    x = torch.tensor([-torch.inf, -2.5, -0.0, 0, 1, 7, torch.inf, torch.nan])
+    agree(
+        lambda x: (x[:, None] // x, x.div(-2, rounding_mode="floor"), 3 // x, x.clone().floor_divide_(x), x.lgamma()), x
+    )

@@ -1,11 +1,18 @@
 """Views and writes alias exactly as they do on the CPU."""
 
+import copy
 import random
 
 import pytest
 import torch
+from torch.nn import functional
 
-from pytorch.beside import DEVICE, agree, same
+from pytorch.beside import DEVICE, agree, ops_of, same
+
+
+def layout_of(x):
+    """The stride of an axis of size 1 leads nowhere."""
+    return x.storage_offset(), [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
 
 
 def a_view(draw, x):
@@ -27,6 +34,10 @@ def a_view(draw, x):
             lambda x: x.view(torch.int32 if x.is_floating_point() else torch.float32),
             lambda x: x.clone(),
             lambda x: x.detach(),
+            lambda x: x.neg(),
+            lambda x: x.maximum(x.flip(axis)),
+            lambda x: x.contiguous(),
+            lambda x: x.reshape(-1),
         ]
     )
 
@@ -67,7 +78,7 @@ def test_a_random_sequence_of_views_and_writes(seed):
         if made.numel():
             pairs.append((made, view(far)))
     for near, far in pairs:
-        assert (far.stride(), far.storage_offset()) == (near.stride(), near.storage_offset())
+        assert layout_of(far) == layout_of(near)
         same(far, near, rtol=0, atol=0)
 
 
@@ -105,6 +116,67 @@ def test_channels_last_keeps_its_strides():
     far = x.to(DEVICE, memory_format=torch.channels_last)
     assert far.is_contiguous(memory_format=torch.channels_last) and far.cpu().stride() == far.stride()
     same(far, x)
+
+
+RESULTS = {
+    "a product": lambda x: x * 2,
+    "a broadcast": lambda x: x[0, 0].sum() + x[:, :1] + x,
+    "two orders": lambda x: x.contiguous() - x,
+    "a reversed difference": lambda x: torch.rsub(x.contiguous(), x),
+    "a slice": lambda x: x[:, ::2].exp(),
+    "a comparison": lambda x: x > 0,
+    "a cast": lambda x: x.double(),
+    "a decomposition": functional.softplus,
+    "a choice": lambda x: torch.where(x > 0, x, 0),
+    "a fill": lambda x: x.masked_fill(x > 0, 1),
+    "a flip": lambda x: x.flip(1),
+    "a sort": lambda x: x.sort(2).values,
+    "a softmax": lambda x: x.softmax(1),
+    "a join": lambda x: torch.cat([x, x], 1),
+    "a convolution": lambda x: functional.conv2d(x, x.new_ones(2, x.shape[1], 2, 2)),
+    "a batch norm": lambda x: functional.batch_norm(x, None, None, training=True),
+    "a pool": lambda x: functional.max_pool2d(x, 2, 1),
+    "a resizing": lambda x: functional.interpolate(x, scale_factor=2),
+    "a padding": lambda x: functional.pad(x, (1, 1)),
+    "attention": lambda x: functional.scaled_dot_product_attention(x, x, x),
+}
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 3, 1, 2), (3, 2, 1, 0)])
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_has_pytorchs_strides(name, order):
+    x = torch.randn(2, 3, 4, 5)
+    near, far = (RESULTS[name](each.permute(order)) for each in (x, x.to(DEVICE)))
+    assert layout_of(far) == layout_of(near)
+    same(far, near, rtol=1e-4, atol=1e-5)
+
+
+def test_a_permuted_result_is_viewed_written_copied_and_resized():
+    def work(x):
+        y = x.T * 2
+        flat, twin, again = y.T.view(-1), copy.deepcopy(y), y.clone()
+        y.add_(1)
+        flat[3] = 9
+        again[0] = 0
+        longer = (x.T + 1).resize_(20)[:12]
+        return y, flat, twin, again, longer
+
+    agree(work, torch.randn(3, 4))
+
+
+def test_no_op_permutes_a_result_that_is_used_as_it_lies():
+    x = torch.randn(3, 4, device=DEVICE).T * 2
+    assert ops_of(lambda: (x + x).relu_().clone().sum().item()) & {"permute_dims", "assign", "sum"} == {"sum"}
+
+
+def test_a_write_to_a_transpose_from_its_base_is_transposed():
+    def work(x):
+        mask = x > 0
+        mask.T.masked_fill_(mask.clone(), False)
+        x.T.lerp_(x.clone(), 0.9)
+        return mask, x
+
+    agree(work, torch.randn(4, 4))
 
 
 DTYPES = torch.bool, torch.uint8, torch.int8, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64

@@ -20,7 +20,8 @@ from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, recording, torch_errors
 from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu
 from tensorwire.torch.keys import KEYS
-from tensorwire.torch.storage import read, whole_storage, wrap
+from tensorwire.torch.layouts import Order
+from tensorwire.torch.storage import laid_out, read, whole_storage, wrap
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import ProgramError
 
@@ -82,6 +83,10 @@ class _Program:
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
         self._runner, self._captured = Runner(graph.block(params, results)), list(graph.captured)
         self._draws = graph.draws
+        self._orders: list[Order] = [None] * len(results)
+        for n, x in enumerate(self._outputs):
+            if type(x) is _Result and x.view is None:
+                self._orders[x.position] = aliases.orders.get(n)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if not self._results:
@@ -93,7 +98,7 @@ class _Program:
             session.hand_over()
             draft = self._runner.draft(session, session.places[0], self._params, operands, self._results)
             session.commit(draft)
-        tensors = list(map(wrap, draft.results))
+        tensors = list(map(laid_out, draft.results, self._orders))
         return [x.among(tensors) if type(x) is _Result else x for x in self._outputs]
 
 

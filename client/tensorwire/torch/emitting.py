@@ -137,8 +137,9 @@ def emit_large(name: str, first: Value, *rest: Value, **attrs: Any) -> Value:
     if type(first) is Remote:
         try:
             first.owner.hand_over()
-        except TensorwireError as error:
-            raise _for_torch(type(error))(str(error)) from None
+        except TensorwireError:
+            with torch_errors():  # entering it for every op would cost more than the rest
+                raise
     return emit(name, first, *rest, **attrs)
 
 

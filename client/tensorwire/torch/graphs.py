@@ -1,6 +1,5 @@
 """Running one of PyTorch's graphs on the device, whose results may have other strides than the graph expects."""
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from tensorwire.torch import backend, device
+from tensorwire.torch.layouts import order_in_memory
 
 aten = torch.ops.aten
 
@@ -19,12 +19,6 @@ def _memory_of(node: Any) -> int | None:
     """What tells apart the storages that the graph was traced with. None unless the node gives a tensor."""
     example = node.meta.get("val") if isinstance(node, Node) else None
     return example.untyped_storage()._cdata if isinstance(example, Tensor) else None
-
-
-def _order_in_memory(x: Tensor) -> list[int]:
-    """Its axes, the outermost first. A stride that varies counts as it was traced, and one from data as large."""
-    strides = [stride.node.hint if isinstance(stride, torch.SymInt) else stride for stride in x.stride()]
-    return sorted(range(x.ndim), key=lambda axis: -math.inf if strides[axis] is None else -strides[axis])
 
 
 def draws_on_cpu(module: GraphModule) -> bool:
@@ -73,6 +67,11 @@ class Aliases:
         inputs = module.graph.find_nodes(op="placeholder")
         outputs: Any = module.graph.output_node().args[0]
         results = [None if node in inputs else _memory_of(node) for node in outputs[:visible]]
+        self.orders = {
+            n: order_in_memory(node.meta["val"].stride())
+            for n, node in enumerate(outputs[:visible])
+            if _memory_of(node) is not None
+        }
         uses = Counter([*map(_memory_of, inputs), *results])
         self.results = [n for n, memory in enumerate(results) if memory is not None and uses[memory] > 1]
         self.storages = {results[n] for n in self.results}
@@ -95,8 +94,8 @@ class Interpreter(torch.fx.Interpreter):
             result = super().run_node(node)
         if self._unmade and (memory := _memory_of(node)) in self._unmade:
             self._unmade.remove(memory)
-            order = _order_in_memory(node.meta["val"])
-            is_given = node.op == "placeholder" and order == _order_in_memory(result)
+            order = order_in_memory(node.meta["val"].stride())
+            is_given = node.op == "placeholder" and order == order_in_memory(result.stride())
             if not is_given and not result.permute(order).is_contiguous():
                 return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
         return result

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tensorwire.torch import backend, device
-from tensorwire.torch.storage import value_in
+from tensorwire.torch.storage import in_memory, value_in
 from tensorwire.torch.table import ATEN
 
 _ACCELERATOR = (
@@ -24,7 +24,7 @@ def _clone_storage(storage: Any) -> Any:
     """For `deepcopy`. A value never changes, so both may hold it."""
     if not _is_remote(storage):
         return _clone(storage)
-    return backend.storage_for({"value": value_in(storage)}, storage.nbytes(), storage.device.index)
+    return backend.storage_for({"value": in_memory(value_in(storage))}, storage.nbytes(), storage.device.index)
 
 
 def _move_storage(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:

@@ -84,8 +84,8 @@ def promoted(*args: Any, to_inexact: bool = False) -> list[Operand]:
 def pair(x: Any, y: Any, to_inexact: bool = False) -> list[Operand]:
     """`promoted`, with a fast path for floats that need no cast."""
     if type(x) is Tensor and (dtype := x.dtype).is_floating_point and not x.is_cpu:
-        if type(y) is float:
-            return [read(x), y]
+        if type(y) is float or type(y) is int:
+            return [read(x), float(y)]
         if isinstance(y, Tensor) and y.dtype is dtype and not y.is_cpu:
             return [read(x), read(y)]
     return promoted(x, y, to_inexact=to_inexact)

@@ -13,12 +13,12 @@ from tensorwire.tensor.steps import Step, block_of
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import broadcast, emit, make, reshape, sink_for, torch_errors
 from tensorwire.torch.promises import Promise, keep_all
-from tensorwire.torch.strides import Route, Shape, route
+from tensorwire.torch.strides import Route, Shape, contiguous_strides, route
 from tensorwire_shared import dtypes
 from tensorwire_shared.attributes import OPERAND
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.scalar import Scalar
-from tensorwire_shared.specs import Spec
+from tensorwire_shared.specs import Spec, spec_of
 
 THEIRS: dict[dtypes.DType, torch.dtype] = {dtype: getattr(torch, name) for dtype, name in dtypes.NAME.items()}
 _OURS = {theirs: dtype for dtype, theirs in THEIRS.items()}
@@ -32,6 +32,35 @@ class Blank(Value):
 
     def __init__(self, spec: Spec, owner: Sink) -> None:
         self.spec, self.owner = spec, owner
+
+
+class Turned(Value):
+    """A value whose axes are in another order in memory. No op permutes it for a tensor that lies just so."""
+
+    __slots__ = ("value", "order", "strides")
+
+    def __init__(self, value: Value, order: Shape) -> None:
+        self.spec, self.order, self.strides = _turning(value.spec, order)
+        self.value, self.owner = value, value.owner
+
+    def is_all_of(self, x: Tensor) -> bool:
+        spec = self.value.spec
+        is_plain = x.dtype is THEIRS[spec.dtype] and not x.is_neg() and not x.is_conj()
+        return is_plain and x.stride() == self.strides and x.shape == spec.shape
+
+
+@functools.lru_cache(4096)
+def _turning(spec: Spec, order: Shape) -> tuple[Spec, Shape, Shape]:
+    """The spec in memory, the order with each axis of size 1 left in its place, and the strides."""
+    pitches = contiguous_strides(tuple(spec.shape[n] for n in order))
+    moving = iter(n for n in order if spec.shape[n] > 1)
+    axes = tuple(next(moving) if size > 1 else n for n, size in enumerate(spec.shape))
+    stored = spec_of(tuple(spec.shape[n] for n in axes), spec.dtype, spec.place)
+    return stored, axes, tuple(pitches[order.index(n)] for n in range(len(order)))
+
+
+def in_memory(value: Value) -> Value:
+    return emit("permute_dims", value.value, axes=value.order) if type(value) is Turned else value
 
 
 def ours(dtype: torch.dtype) -> dtypes.DType:
@@ -48,6 +77,17 @@ def wrap(value: Value) -> Tensor:
     spec = value.spec
     index = value.owner.places.index(spec.place)  # type: ignore[attr-defined]
     return backend.new_tensor(spec.shape, THEIRS[spec.dtype], spec.nbytes, index, value)
+
+
+def laid_out(value: Value, order: Shape | None) -> Tensor:
+    """`wrap`, with its axes in this order in memory. In a graph that is being recorded, no user sees the strides."""
+    if order is None or type(value) is not Remote or not value.spec.size or order == tuple(range(len(order))):
+        return wrap(value)
+    turned, x = Turned(value, order), wrap(value)
+    storage: Any = x.untyped_storage()
+    if turned.order != tuple(range(x.ndim)):
+        storage.value = turned
+    return backend.point(x, storage, 0, value.spec.shape, turned.strides)
 
 
 def value_in(storage: Any) -> Value:
@@ -73,12 +113,20 @@ def fills(x: Tensor, value: Value) -> bool:
     return x.shape == spec.shape and x.dtype is _REAL.get(spec.dtype) and x.is_contiguous() and not x.is_neg()
 
 
+def whole(x: Any) -> Remote | None:
+    """Its value, if it is a tensor that fills its storage with one that the server has."""
+    value = getattr(x.untyped_storage(), "value", None) if isinstance(x, Tensor) else None
+    return value if type(value) is Remote and fills(x, value) else None
+
+
 def read(x: Tensor) -> Value:
     value = getattr(x.untyped_storage(), "value", None)
     return value if (type(value) is Remote or type(value) is Value) and fills(x, value) else _read_view(x)
 
 
 def _read_view(x: Tensor) -> Value:
+    if type(turned := held(x)) is Turned and turned.is_all_of(x):
+        return turned.value
     if not x.numel():
         return make("zeros", held(x), shape=tuple(x.shape), dtype=ours(x.dtype))
     value = whole_storage(x)
@@ -98,7 +146,7 @@ def _signed(x: Tensor, value: Value) -> Value:
 
 def whole_storage(x: Tensor) -> Value:
     """All of its storage, as elements of its dtype."""
-    value = held(x)
+    value = in_memory(held(x))
     if type(value) is Blank:
         value = make("zeros", value, shape=value.spec.shape, dtype=value.spec.dtype)
         x.untyped_storage().value = value  # type: ignore[attr-defined]
@@ -147,11 +195,13 @@ def write(x: Tensor, value: Value) -> None:
         storage.value = whole_storage(x)  # type: ignore[attr-defined]
     base_shape = held(x).spec.shape
     way = route(base_shape, x.storage_offset(), shape, x.stride())
+    if way and way.is_whole:
+        storage.value = _all_stored(_filled(value, way.compact_shape), way, x.stride(), base_shape)  # type: ignore[attr-defined]
+        return
+    storage.value = in_memory(held(x))  # type: ignore[attr-defined]
     if way is None:
         flat = _view_block(held(x).spec, (("reshape", (("shape", (math.prod(base_shape),)),)),))
         replace(storage, "setitem", [whole_storage(x), value, _positions(x)], {"index": (OPERAND,), "view": flat})
-    elif way.is_whole:
-        storage.value = reshape(_in_memory_order(_filled(value, way.compact_shape), way), base_shape)  # type: ignore[attr-defined]
     else:
         _write_part(x, value, way)
 
@@ -162,6 +212,15 @@ def _filled(value: Value, shape: Shape) -> Value:
 
 def _in_memory_order(value: Value, way: Route) -> Value:
     return value if way.order is None else emit("permute_dims", value, axes=way.order)
+
+
+def _all_stored(value: Value, way: Route, strides: Shape, base_shape: Shape) -> Value:
+    if way.order and type(value) is Remote and 0 not in strides:
+        turned = Turned(value, way.order)
+        if turned.spec.shape == base_shape:
+            turned.strides = strides  # those of an axis of size 1 may be any
+            return turned
+    return reshape(_in_memory_order(value, way), base_shape)
 
 
 def _write_part(x: Tensor, value: Value, way: Route) -> None:
@@ -195,10 +254,19 @@ def replace(storage: Any, name: str, operands: list[Operand], attrs: dict[str, A
     return True
 
 
+def _holder(x: Tensor) -> Any:
+    """What has just its elements as `value`, if anything has."""
+    value = held(x)
+    if type(value) is Turned:
+        return value if value.is_all_of(x) else None
+    is_plain = x.dtype is THEIRS[value.spec.dtype] and not x.is_neg() and not x.is_conj()
+    return x.untyped_storage() if is_plain and x.shape == value.spec.shape and x.is_contiguous() else None
+
+
 def update(x: Tensor, name: str, operands: list[Operand], attrs: dict[str, Any]) -> None:
     """Set its elements to an op's result, as an in-place op does."""
-    storage = x.untyped_storage()
-    if operands[0] is held(x) and replace(storage, name, operands, attrs):
+    holder = _holder(x)
+    if holder is not None and operands[0] is holder.value and replace(holder, name, operands, attrs):
         return
     result = emit(name, *operands, **attrs)
     operands.clear()

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from tensorwire.connection.sites import warn
@@ -19,7 +20,8 @@ from tensorwire.core.session import is_switched_on
 from tensorwire.core.sink import Operand, Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit
-from tensorwire.torch.storage import check_result, read, update, wrap, write
+from tensorwire.torch.layouts import Rule, rule_for
+from tensorwire.torch.storage import check_result, laid_out, read, update, whole, wrap, write
 
 Kernel: TypeAlias = Callable[..., Any]
 Last: TypeAlias = tuple[str, list[Operand], dict[str, Any]]  # an op that is still to be issued
@@ -44,6 +46,11 @@ def is_translated(op: Any) -> bool:
     return op in _KERNELS
 
 
+def is_transformed() -> bool:
+    """Whether forward mode or `torch.func` is at work. An op of `OWN` would drop a tangent, so it is taken apart."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def _has(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
@@ -56,35 +63,63 @@ def register(names: str, kernel: Kernel, checked: bool = False) -> None:
             ATEN.impl(op, kernel, backend.KEY)
 
 
-def _wrapped(result: Any) -> Any:
+def _wrapped(result: Any, rule: Rule | None, args: Any) -> Any:
     if isinstance(result, Value):
-        return wrap(result)
-    return tuple(map(_wrapped, result)) if isinstance(result, tuple | list) else result
+        return laid_out(result, rule(result.spec.shape, args)) if rule else wrap(result)
+    if isinstance(result, tuple | list):
+        return tuple([_wrapped(each, rule, args) for each in result])
+    if rule and isinstance(result, Tensor) and (rule(result.shape, args) or not result.is_contiguous()):
+        return _wrapped(read(result), rule, args)
+    return result
+
+
+def _translated(fn: Kernel, rule: Rule | None, /, *args: Any, **kwargs: Any) -> Any:
+    return _wrapped(fn(*args, **kwargs), rule, args)
 
 
 def translates(names: str, hot: bool = False) -> Callable[[_F], _F]:
     """For a function that takes an op's arguments, and gives values or tensors. A `hot` one checks them itself."""
 
     def decorate(fn: _F) -> _F:
-        register(names, lambda *args, **kwargs: _wrapped(fn(*args, **kwargs)), checked=not hot)
+        for name in filter(overload, names.split()):
+            register(name, functools.partial(_translated, fn, rule_for(overload(name))), checked=not hot)
         return fn
 
     return decorate
 
 
-def ends_in(names: str) -> Callable[[_F], _F]:
-    """For a function that gives the last op of a translation. In place, that op replaces the first tensor's value."""
+def _ending(fn: Kernel, rule: Rule | None, /, *args: Any, **kwargs: Any) -> Tensor:
+    name, operands, attrs = fn(*args, **kwargs)
+    result = emit(name, *operands, **attrs) if attrs else emit(name, *operands)
+    return laid_out(result, order) if rule and (order := rule(result.spec.shape, args)) else wrap(result)
+
+
+def _shortened(name: str, general: Kernel) -> Kernel:
+    def kernel(x: Any, y: Any, *rest: Any, **options: Any) -> Any:
+        if not (rest or options) and (first := whole(x)) and first.spec.kind == "f":
+            if type(y) is float or type(y) is int:
+                return wrap(emit(name, first, float(y)))
+            if (second := whole(y)) and second.spec.dtype is first.spec.dtype:
+                return wrap(emit(name, first, second))
+        return general(x, y, *rest, **options)
+
+    return kernel
+
+
+def ends_in(names: str, on_floats: str | None = None) -> Callable[[_F], _F]:
+    """For a function that gives the last op of a translation. In place, that op replaces the first tensor's value.
+
+    `on_floats` is all that there is to issue for whole tensors of one float dtype, or for one and a number.
+    """
 
     def decorate(fn: _F) -> _F:
-        def plain(*args: Any, **kwargs: Any) -> Tensor:
-            name, operands, attrs = fn(*args, **kwargs)
-            return wrap(emit(name, *operands, **attrs) if attrs else emit(name, *operands))
-
         def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             update(x, *fn(x, *args, **kwargs))
             return x
 
-        register(names, plain)
+        for name in filter(overload, names.split()):
+            plain = functools.partial(_ending, fn, rule_for(overload(name)))
+            register(name, _shortened(on_floats, plain) if on_floats else plain)
         register(" ".join("{}_{}{}".format(*name.partition(".")) for name in names.split()), in_place)
         return fn
 
@@ -123,6 +158,7 @@ def _on_client(op: Any, args: Any, kwargs: Any) -> Any:
 def decomposed(op: Any) -> Kernel | None:
     if op not in decomposition_table:
         return None
+    rule = rule_for(op)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         depths = _nesting.__dict__.setdefault("depths", Counter())
@@ -133,7 +169,9 @@ def decomposed(op: Any) -> Kernel | None:
             depths[op] -= 1
         if result is NotImplemented:
             return lacks(op, *args, **kwargs)
-        return result if op._schema.is_mutable or op.is_view else _apart(result, args)
+        if op._schema.is_mutable or op.is_view:
+            return result
+        return _wrapped(_apart(result, args), rule, args) if rule else _apart(result, args)
 
     return kernel
 

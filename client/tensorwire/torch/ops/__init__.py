@@ -1,6 +1,7 @@
 """ATen's ops as ours. Importing a family registers it."""
 
 from tensorwire.torch.ops import (  # noqa: F401
+    activations,
     attention,
     copies,
     creation,

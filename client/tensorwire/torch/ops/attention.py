@@ -10,10 +10,11 @@ from tensorwire.core.sink import Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit_all
 from tensorwire.torch.keys import KEYS
+from tensorwire.torch.layouts import like_first, order_in_memory
 from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.promotion import working
-from tensorwire.torch.storage import cast, read, wrap
-from tensorwire.torch.table import ATEN, OWN
+from tensorwire.torch.storage import cast, laid_out, read, wrap
+from tensorwire.torch.table import ATEN, OWN, is_transformed
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, int[] seed"
 _OPTIONS = "float dropout_p, bool is_causal, float scale, bool enable_gqa"
@@ -26,8 +27,15 @@ def _issue(name: str, tensors: Any, seed: list[int], options: Any, **attrs: Any)
     return emit_all(name, *[read(x) for x in tensors if x is not None], *seed, **dict(zip(_NAMES, options)), **attrs)
 
 
+def _sets_layout(query: Tensor) -> bool:
+    """Whether PyTorch's fused kernels would take it, whose result lies as the query does."""
+    return query.ndim == 4 and query.stride(-1) == 1
+
+
 def _attention(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(map(wrap, _issue("attention", args[:4], args[4], args[5:], return_logsumexp=True)))
+    out, logsumexp = _issue("attention", args[:4], args[4], args[5:], return_logsumexp=True)
+    order = like_first(out.spec.shape, args) if _sets_layout(args[0]) else None
+    return laid_out(out, order), wrap(logsumexp)
 
 
 def _attention_backward(wanted: list[bool], *args: Any) -> list[Tensor]:
@@ -42,7 +50,11 @@ def _chosen(tensors: Any, wanted: Any) -> list[Tensor]:
 def _shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     others = [(*x.shape[:-3], 1) if rest[-1] else x.shape[:-2] for x in (key, value)]
     rows = *torch.broadcast_shapes(query.shape[:-2], *others), query.shape[-2]
-    return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=working(query.dtype))
+    out = query.new_empty((*rows, value.shape[-1]))
+    if out.ndim == 4 and _sets_layout(query):
+        order = order_in_memory(torch.empty_like(query).stride())
+        out = torch.empty_permuted(out.shape, order, dtype=out.dtype, device=out.device)
+    return out, query.new_empty(rows, dtype=working(query.dtype))
 
 
 def _in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, is_causal: bool, **options: Any) -> Any:
@@ -92,7 +104,8 @@ def _scaled_dot_product_attention(
 ) -> Any:
     """A compiled graph would keep the seed that it was traced with, so there dropout is an op of its own."""
     check_dtypes(query, key, value)
-    if 0 in (query.numel(), key.numel(), value.numel()) or (dropout_p and torch.compiler.is_compiling()):
+    is_empty = 0 in (query.numel(), key.numel(), value.numel())
+    if is_empty or is_transformed() or (dropout_p and torch.compiler.is_compiling()):
         return _in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     seed = KEYS.take(1) if dropout_p else ()
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale

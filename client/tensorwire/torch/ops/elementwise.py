@@ -41,7 +41,6 @@ _BINARY = {
     "maximum": "maximum",
     "minimum": "minimum",
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": "remainder",
-    "floor_divide": "floor_divide",
     **{name: name for name in ("logical_and", "logical_or", "logical_xor")},
     **{f"bitwise_{n}.Tensor": f"bitwise_{n}" for n in ("and", "or", "xor", "left_shift", "right_shift")},
     "__lshift__.Tensor __lshift__.Scalar": "bitwise_left_shift",
@@ -58,7 +57,6 @@ _SPECIAL = {
     **{f"special_bessel_{name}": name for name in ("j0", "j1", "y0", "y1")},
     **{f"special_modified_bessel_{name}": name for name in ("i0", "i1", "k0", "k1")},
     **{f"special_scaled_modified_bessel_{name}": f"{name}e" for name in ("k0", "k1")},
-    "lgamma": "gammaln",
     "igamma": "gammainc",
     "igammac": "gammaincc",
 }
@@ -101,7 +99,9 @@ for _name, _ours in (_SAME | _TESTS).items():
 for _name, _ours in _COMPARISONS.items():
     ends_in(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_compared, _ours))
 for _name, _ours in (_BINARY | _INEXACT_BINARY).items():
-    ends_in(_name)(functools.partial(_binary, _ours, _name in _INEXACT_BINARY))
+    ends_in(_name, _ours if _ours in ("multiply", "divide") else None)(
+        functools.partial(_binary, _ours, _name in _INEXACT_BINARY)
+    )
 for _name, _ours in _SPECIAL.items():
     ends_in(_name)(functools.partial(_special, _ours))
 
@@ -129,8 +129,8 @@ def _rounded_once(name: str, x: Any, y: Operand, dtype: torch.dtype) -> Last:
     return "astype", [emit(name, operand(x, torch.float32), y)], {"dtype": ours(dtype)}
 
 
-ends_in("add.Tensor add.Scalar")(functools.partial(_sum, "add"))
-ends_in("sub.Tensor sub.Scalar")(functools.partial(_sum, "subtract"))
+ends_in("add.Tensor add.Scalar", "add")(functools.partial(_sum, "add"))
+ends_in("sub.Tensor sub.Scalar", "subtract")(functools.partial(_sum, "subtract"))
 ends_in("rsub.Tensor rsub.Scalar")(lambda x, y, alpha=1: _sum("subtract", y, x, alpha))
 
 
@@ -167,6 +167,12 @@ def _rsqrt(x: Tensor) -> Last:
     return _rounded_once("divide", 1, emit("sqrt", operand(x, working(inexact(x.dtype)))), inexact(x.dtype))
 
 
+@ends_in("lgamma")
+def _lgamma(x: Tensor) -> Last:
+    value = cast(read(x), inexact(x.dtype))
+    return "where", [emit("isinf", value), math.inf, emit("special", value, function="gammaln")], {}
+
+
 @ends_in("exp2")
 def _exp2(x: Tensor) -> Last:
     return "pow", pair(2, x, to_inexact=True), {}
@@ -200,6 +206,18 @@ def _fmod(x: Tensor, y: Any) -> Last:
     return "where", [emit("signbit", first), emit("negative", size), size], {}
 
 
+@ends_in("floor_divide")
+def _floor_divide(x: Any, y: Any) -> Last:
+    """Infinities go as in Python, and not as in the array API."""
+    dtype, near = result_type(x, y), y if is_number(x) else x
+    if not dtype.is_floating_point:
+        return "floor_divide", pair(x, y), {}
+    first, second = (as_value(each, dtype, near) for each in (x, y))
+    is_under = emit("logical_and", emit("isinf", second), emit("less", emit("multiply", first, second), 0))
+    is_undefined = emit("logical_and", emit("isinf", first), emit("not_equal", second, 0))
+    return "where", [is_undefined, math.nan, emit("where", is_under, -1.0, emit("floor_divide", first, second))], {}
+
+
 @ends_in("div.Tensor_mode div.Scalar_mode")
 def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Last:
     if rounding_mode not in (None, "floor", "trunc"):
@@ -207,7 +225,7 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None) -> Last:
             f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
         )
     if rounding_mode != "trunc":
-        return "floor_divide" if rounding_mode else "divide", pair(x, y, to_inexact=not rounding_mode), {}
+        return _floor_divide(x, y) if rounding_mode else ("divide", pair(x, y, to_inexact=True), {})
     first, second = pair(x, y)
     if result_type(x, y).is_floating_point:
         return "trunc", [emit("divide", first, second)], {}

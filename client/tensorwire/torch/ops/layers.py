@@ -13,7 +13,7 @@ from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.ops.reductions import lifted
 from tensorwire.torch.promotion import working
 from tensorwire.torch.storage import cast, held, ours, read, wrap
-from tensorwire.torch.table import ATEN, OWN, decomposed, gradients_through, translates
+from tensorwire.torch.table import ATEN, OWN, decomposed, gradients_through, is_transformed, translates
 from tensorwire_shared.scalar import Scalar
 
 aten = torch.ops.aten
@@ -155,7 +155,8 @@ def _cross_entropy_loss(
     x: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
 ) -> Any:
     target = target.long() if target.dtype is torch.uint8 else target
-    if weight is not None or smoothing or target.dtype is not torch.int64 or x.ndim < 2 or not x.numel():
+    is_plain = weight is None and not smoothing and target.dtype is torch.int64 and x.ndim > 1 and x.numel()
+    if not is_plain or is_transformed():
         return backend.composite(aten.cross_entropy_loss.default, x, target, weight, reduction, ignored, smoothing)
     return torch.ops.tensorwire.cross_entropy(x.movedim(1, -1), target, reduction, ignored)
 
