@@ -24,7 +24,7 @@ from measuring import Paired, Row, Setting, duration, paired, timed
 from training import DELAY
 
 DEVICE, MODEL = "tensorwire", "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAIN, TOKENS = 2000, 32
+CHAIN, TOKENS, PAIRS = 2000, 32, 21
 _WARMING_SECONDS = 4  # the server compiles a small eager group only once it has run many times
 Job = Callable[[], Any]  # gives what the two sides must agree on
 
@@ -109,9 +109,9 @@ def torch_generation(setting: Setting) -> Iterator[Row]:
 def torch_training(setting: Setting) -> Iterator[Row]:
     for name, title in ("resnet", "ResNet-18"), ("transformer", "a transformer"):
         network = getattr(networks, name)
-        eager = _beside(setting, lambda device, network=network: _steps(network, device), 7, 3)  # type: ignore[misc]
+        eager = _beside(setting, lambda device, network=network: _steps(network, device), PAIRS, 3)  # type: ignore[misc]
         yield _with_rgpu(setting, eager.at_most(f"Training step: {title}", "PyTorch", 1.15), name, 3)[0]
-        compiled = _beside(setting, lambda device, network=network: _steps(network, device, device == DEVICE), 7, 3)  # type: ignore[misc]
+        compiled = _beside(setting, lambda device, network=network: _steps(network, device, device == DEVICE), PAIRS, 3)  # type: ignore[misc]
         yield compiled.at_most("The same under `torch.compile`", "PyTorch eager", 1)
 
 

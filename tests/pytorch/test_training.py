@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -284,6 +285,8 @@ def test_a_compiled_graph_keeps_aliases_and_strides(compile_, name, dynamic, gra
     ("name", "options"),
     [
         ("AdamW", {}),
+        ("AdamW", {"betas": (0.3, 0.5), "eps": 0.1}),
+        ("Adam", {}),
         ("Adam", {"amsgrad": True, "maximize": True}),
         ("SGD", {}),
         ("SGD", {"momentum": 0.9, "nesterov": True}),
@@ -317,3 +320,62 @@ def test_a_checkpoint_in_a_compiled_graph_draws_the_same_dropout_again(compile_)
     y.sum().backward()
     same(x.grad, y.detach())
     assert 0 < y.count_nonzero() < 100
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_graphs_results_have_pytorchs_strides(compile_, dynamic):
+    def attended(x):
+        heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(heads, heads, heads)
+        return mixed.transpose(1, 2).view(x.shape), x.mT * 2
+
+    def work(x):
+        joined, turned = (attended if x.is_cpu else compile_(attended, dynamic=dynamic))(x.requires_grad_())
+        total = joined.view(-1) + turned.mT.view(-1)
+        return total, torch.autograd.grad(total.square().sum(), x)
+
+    agree(work, torch.randn(3, 5, 8), **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.tanh,
+        torch.sigmoid,
+        functional.silu,
+        functional.gelu,
+        nn.GELU("tanh"),
+        nn.Softmax(0),
+        nn.LogSoftmax(-1),
+    ],
+)
+def test_the_gradients_of_activations(fn, dtype):
+    x = torch.cat([torch.randn(5, 4) * 3, torch.tensor([[0, 100, -100, 1e4]])]).to(dtype)
+    tolerance = {"rtol": 0.02, "atol": 0.02} if dtype is torch.bfloat16 else {}
+    agree(lambda x, g: torch.autograd.grad(fn(x.requires_grad_()), x, g), x, torch.randn_like(x), **tolerance)
+
+
+def tangent_of(fn, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+TRANSFORMS = {
+    "dual tensors": tangent_of,
+    "jvp": lambda fn, x: torch.func.jvp(fn, (x,), (x.cos(),)),
+    "per-sample gradients": lambda fn, x: torch.vmap(torch.func.grad(fn))(torch.stack([x, x * 2])),
+    "hessian": lambda fn, x: torch.func.hessian(fn)(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_see_through_attention_and_cross_entropy(name):
+    def work(x, labels):
+        def loss(x):
+            return functional.cross_entropy((x + functional.scaled_dot_product_attention(x, x, x)).flatten(1), labels)
+
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return TRANSFORMS[name](loss, x)
+
+    agree(work, torch.randn(2, 2, 3, 4), torch.tensor([5, 1]), **CLOSE)

@@ -1,5 +1,7 @@
 """Unmodified Hugging Face models, small and with random weights."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -68,3 +70,25 @@ def test_a_pipeline_and_a_saved_model(tmp_path):
     assert model.device.type == DEVICE and [x["token"] for x in found] == [x["token"] for x in expected]
     model.save_pretrained(tmp_path)
     same(dict(transformers.BertForMaskedLM.from_pretrained(tmp_path).state_dict()), dict(model.state_dict()))
+    placed = transformers.BertForMaskedLM.from_pretrained(tmp_path, device_map=DEVICE, use_kernels=False)
+    assert placed.device.type == DEVICE
+    same(placed(IDS.to(DEVICE)).logits, model(IDS.to(DEVICE)).logits)
+
+
+def test_a_trainer_gives_pytorchs_losses_and_resumes(tmp_path, monkeypatch):
+    data = [{"input_ids": torch.randint(50, (5,)), "labels": n % 2} for n in range(32)]
+
+    def losses(model, device, **options):
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", device)
+        settings = {"num_train_epochs": 1, "learning_rate": 0.01, "logging_steps": 1, "save_steps": 2}
+        arguments = transformers.TrainingArguments(str(tmp_path / device), report_to=[], **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        trainer.train(**options)
+        assert model.device.type == device
+        return [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+    model = distilbert()[0]
+    expected = losses(copy.deepcopy(model), "cpu")
+    assert losses(model, DEVICE) == pytest.approx(expected, rel=1e-3) and len(expected) == 4
+    resumed = losses(model, DEVICE, resume_from_checkpoint=str(tmp_path / DEVICE / "checkpoint-2"))
+    assert resumed == pytest.approx(expected, rel=1e-3)

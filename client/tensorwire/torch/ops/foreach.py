@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ def _product_added(name: str, x: Any, y: Any, z: Any, value: float = 1.0) -> tup
     return _added(name), [x, y, z, value]
 
 
-def _lerp(x: Any, end: Any, weight: float) -> tuple[Formula, list[Any]]:
+def lerp(x: Any, end: Any, weight: float) -> tuple[Formula, list[Any]]:
     return _towards, [x, x, end, weight] if abs(weight) < 0.5 else [end, x, end, weight - 1]
 
 
@@ -66,7 +66,7 @@ _CHOICES: dict[str, Choice] = {
     "addcmul.Scalar addcmul.ScalarList": functools.partial(_product_added, "multiply"),
     "addcdiv.Scalar addcdiv.ScalarList": functools.partial(_product_added, "divide"),
     "maximum.List": functools.partial(_plain, "maximum"),
-    "lerp.Scalar": _lerp,
+    "lerp.Scalar": lerp,
     "sqrt": functools.partial(_plain, "sqrt"),
     "neg": functools.partial(_plain, "negative"),
 }
@@ -79,7 +79,7 @@ def promisable(x: Tensor) -> Any:
     return value if is_usable and value.spec.kind == "f" and fills(x, value) else None  # type: ignore[union-attr, arg-type]
 
 
-def _operands(row: tuple[Any, ...]) -> list[Any] | None:
+def promise_operands(row: Sequence[Any]) -> list[Any] | None:
     """None unless they are real numbers and floats of one spec, and the first fills its storage."""
     if (first := promisable(row[0])) is None:
         return None
@@ -103,7 +103,7 @@ def _foreach(op: Any, choose: Choice, in_place: bool, *args: Any, **options: Any
         return backend.looped(op, *args, **options)
     results: list[Tensor] = []
     for row in zip(*[x if isinstance(x, list) else itertools.repeat(x) for x in args]):
-        if (operands := _operands(row)) is None:
+        if (operands := promise_operands(row)) is None:
             alone = [[x] if isinstance(given, list) else x for x, given in zip(row, args)]
             results += backend.looped(op, *alone, **options) or ()
             continue
