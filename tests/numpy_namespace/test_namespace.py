@@ -250,3 +250,17 @@ def test_a_call_that_cannot_go_to_the_server_still_downloads():
     with np.dispatch():
         numpy.copyto(host := numpy.zeros(2), tw.ones(2))
     assert host.tolist() == [1, 1]
+
+
+def test_least_squares_with_a_gradient_finds_the_rank_of_float32():
+    draw = numpy.random.default_rng(0)
+    a, b = draw.normal(size=(20, 3)).astype("f4")[:, [0, 1, 2, 0]], draw.normal(size=20).astype("f4")
+    leaf = tw.asarray(b)
+    leaf.stop_gradient = False
+    solution, _, rank, values = np.linalg.lstsq(a, leaf)
+    assert rank == 3 and solution.dtype == values.dtype == numpy.float32
+    numpy.testing.assert_allclose(solution.numpy(), numpy.linalg.lstsq(a, b)[0], rtol=1e-5)
+
+
+def test_a_ufunc_on_pandas_data_keeps_its_casting_rule():
+    assert np.add(pandas.Series([1.5]), 1, dtype=int, casting="unsafe").tolist() == [2]

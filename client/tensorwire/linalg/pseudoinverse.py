@@ -72,11 +72,18 @@ def least_squares(x1: Tensor, x2: Tensor, rtol: float) -> list[Tensor]:
     """For two matrices: the solution, each column's squared distance, the rank and the singular values."""
     if not is_recorded(x1, x2):
         return dispatch("lstsq", [x1, x2], {"rtol": rtol})
-    x1 = x1.astype(dtypes.promote(dtypes.inexact(x1.dtype), dtypes.inexact(x2.dtype)), copy=False)
+    dtype = dtypes.promote(dtypes.inexact(x1.dtype), dtypes.inexact(x2.dtype))
+    x1 = x1.astype(dtypes.promote(dtype, dtypes.float64), copy=False)  # as the kernel does
     solution, values = pinv(x1, rtol=rtol) @ x2, svdvals(x1)
     misses = x1 @ solution - x2
     distances = (misses * conjugate(misses)).real.sum(0)
-    return [solution, distances, above_cutoff(values, rtol).sum(dtype=dtypes.int32), values]
+    rank, real = above_cutoff(values, rtol).sum(dtype=dtypes.int32), dtypes.real_of(dtype)
+    return [
+        solution.astype(dtype, copy=False),
+        distances.astype(real, copy=False),
+        rank,
+        values.astype(real, copy=False),
+    ]
 
 
 refuse_gradient("lstsq", "where one is wanted, the solution comes from pinv")

@@ -95,6 +95,7 @@ class ufunc:
                 "out": None if outs[0] is None else outs,
                 "where": None if where is True else where,
                 "dtype": dtype,
+                "casting": None if casting == "same_kind" else casting,
             }
             return self._host(*inputs, **{key: value for key, value in options.items() if value is not None})
         operands = as_operands(*inputs)

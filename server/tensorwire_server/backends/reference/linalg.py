@@ -216,7 +216,7 @@ def _least_squares_bytes(k: Context, attrs: dict[str, Any]) -> int:
     return int(np.promote_types(k.dtype, np.float64).itemsize * elements)
 
 
-@kernel("lstsq", workspace=6, on_host=_least_squares_bytes)
+@kernel("lstsq", workspace=12, on_host=_least_squares_bytes)
 def _lstsq(k: Context, x1: Array, x2: Array, *, rtol: float) -> tuple[Array, ...]:
     xp, x1, x2 = k.xp, k.cast(x1), k.cast(x2)
     if xp is np and x1.size and x2.size and 0 < rtol < 1 and is_ordinary(k, x1):  # LAPACK takes another rtol for eps
@@ -224,6 +224,7 @@ def _lstsq(k: Context, x1: Array, x2: Array, *, rtol: float) -> tuple[Array, ...
         if distances.size:
             return solution, distances, rank, s
     else:
+        x1 = k.cast(x1, np.promote_types(k.dtype, np.float64))  # or rounding errors would pass NumPy's default cut-off
         u, s, vh = _solver(k, "svd", x1, full_matrices=False)
         kept = s > rtol * s[:1]
         solution = _adjoint(k, vh) @ (xp.where(kept, 1 / s, s.dtype.type(0))[:, None] * (_adjoint(k, u) @ x2))
