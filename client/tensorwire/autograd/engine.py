@@ -15,7 +15,7 @@ from tensorwire.tensor.dispatch import apply
 from tensorwire.tensor.ops import local, moved
 from tensorwire.tensor.rules import SPECTRA, OpNode
 from tensorwire.tensor.scope import entering, grad_enabled, scope
-from tensorwire.tensor.tape import Edge, Leaf, Like, Node, like_of, node_of
+from tensorwire.tensor.tape import Edge, Leaf, Like, Node, like_of, node_of, reached_from
 from tensorwire.tensor.views import sever
 from tensorwire_shared import dtypes
 from tensorwire_shared.errors import GradientError, InvalidTypeError
@@ -107,12 +107,7 @@ def leading_to(targets: Collection[Edge], roots: Sequence[Node[Any]]) -> set[Nod
 
 def _used_spectra(outputs: Sequence[Tensor]) -> list[Like]:
     """The matrices whose eigenvalues or singular values the outputs depend on."""
-    seen = {out._edge for out in outputs if out._edge is not None}
-    stack = list(seen)
-    while stack:
-        fresh = {edge for edge in stack.pop()[0].edges if edge is not None} - seen
-        seen |= fresh
-        stack += fresh
+    seen = reached_from(*outputs)
     return [node.likes[0] for node, slot in seen if isinstance(node, OpNode) and SPECTRA.get(node.name) == slot]
 
 

@@ -211,7 +211,7 @@ class NumpyMethods:
     def sum(
         self: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, **more: Any
     ) -> Tensor:
-        """`more` may be `initial` and `where`, here and in the other functions()."""
+        """`more` may be `initial` and `where`, here and in the other reductions."""
         if more or out is not None:
             return _as(self, functions().sum, axis, dtype, out, keepdims, **more)
         return statistical.sum(self, axis, dtype=dtype, keepdims=keepdims)

@@ -1,4 +1,4 @@
-"""numpy.linalg. A function that NumPy lets raise LinAlgError waits, so that `try` around it works."""
+"""numpy.linalg. A function that a bad matrix makes raise LinAlgError waits, so that `try` around it works."""
 
 import math
 from collections.abc import Sequence

@@ -52,6 +52,7 @@ _BLENDING: dict[str, Callable[[Any, Any], Any]] = {
     "median_unbiased": _plotting(1 / 3, 1 / 3),
     "normal_unbiased": _plotting(3 / 8, 3 / 8),
 }
+_METHODS = _CHOOSING | _BLENDING
 
 
 def _neighbours(
@@ -112,10 +113,8 @@ def quantiles(
     x, is_number, given = as_array(a), is_weak(q), np.asarray(0.5) if isinstance(q, Tensor) else np.asarray(on_host(q))
     if kind(x) == "c":
         raise InvalidTypeError("a must be an array of real numbers")
-    if method not in _CHOOSING | _BLENDING:
-        raise InvalidArgumentError(
-            f"{brief(method)} is not a valid method; use one of {', '.join(_CHOOSING | _BLENDING)}"
-        )
+    if method not in _METHODS:
+        raise InvalidArgumentError(f"{brief(method)} is not a valid method; use one of {', '.join(_METHODS)}")
     if weights is not None and method != "inverted_cdf":
         raise InvalidArgumentError(f"Only method 'inverted_cdf' supports weights. Got: {method}.")
     picks = method in _CHOOSING or (method == "linear" and whole == 1 and given.dtype.kind in "biu")
@@ -128,7 +127,7 @@ def quantiles(
     if weights is not None:
         found = _weighted(rows, lanes(weights_for(x, weights, axis), axes), q.reshape(-1), skips_nan)
     else:
-        found, high, share = _neighbours(rows, (_CHOOSING | _BLENDING)[method], q.reshape(-1), skips_nan)
+        found, high, share = _neighbours(rows, _METHODS[method], q.reshape(-1), skips_nan)
         if not picks:
             low, high, share = (part.astype(dtypes.working(dtype), copy=False) for part in (found, high, share))
             between = logic.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))

@@ -108,3 +108,14 @@ def link(node: Node[Any], outputs: Sequence[Tensor | None]) -> None:
     for position, out in enumerate(outputs):
         if out is not None and out._value.spec.kind in kinds:
             out._edge = node, position
+
+
+def reached_from(*outputs: Tensor) -> set[Edge]:
+    """Where their gradients could go."""
+    seen = {x._edge for x in outputs if x._edge is not None}
+    stack = list(seen)
+    while stack:
+        fresh = set(filter(None, stack.pop()[0].edges)) - seen
+        seen |= fresh
+        stack += fresh
+    return seen

@@ -11,7 +11,7 @@ from tensorwire.tensor.base import NUMBER, NUMPY, STANDARD, Tensor
 from tensorwire.tensor.conversion import to_tensor
 from tensorwire.tensor.ops import destination, local, strong
 from tensorwire.tensor.scope import entering
-from tensorwire.tensor.tape import Edge, Leaf, node_of
+from tensorwire.tensor.tape import Leaf, node_of, reached_from
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import GradientError, InvalidTypeError, ProgramError, brief
@@ -35,7 +35,6 @@ class Closure(Region):
         near = next((x for x in arguments if isinstance(x, Tensor)), None)
         super().__init__(parent, None if parent else destination(None, near)[0])
         self.body, self.is_pure, self.inferences = f"a function under {name}", True, INFERENCES
-        self._name = name
         self._alive: list[Tensor] = []  # whose ids are keys
         self._rows: dict[int, Tensor] = {}
 
@@ -119,17 +118,6 @@ def plain(spec: Spec) -> Spec:
 
 def is_array_like(leaf: Any) -> bool:
     return isinstance(leaf, int | float | complex | range) or hasattr(leaf, "__array__")
-
-
-def reached_from(x: Tensor) -> set[Edge]:
-    """Where its gradient could go."""
-    seen = set(filter(None, [x._edge]))
-    stack = list(seen)
-    while stack:
-        fresh = set(filter(None, stack.pop()[0].edges)) - seen
-        seen |= fresh
-        stack += fresh
-    return seen
 
 
 def outward(inner: Tensor, x: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from tensorwire.static.region import current_region
 from tensorwire.tensor.base import NUMBER, Tensor, in_manner_of
 from tensorwire.tensor.ops import is_weak, moved, zeros_as
 from tensorwire.tensor.scope import entering, grad_enabled, scope
-from tensorwire.tensor.tape import Edge, Gradients, Leaf, Node, link
-from tensorwire.tracing.closure import Closure, Pair, is_data, outward, reached_from, rebuilt, taken
+from tensorwire.tensor.tape import Edge, Gradients, Leaf, Node, link, reached_from
+from tensorwire.tracing.closure import Closure, Pair, is_data, outward, rebuilt, taken
 from tensorwire.tracing.looping import interpret, loop_over, reissue, tagged
 from tensorwire.tracing.vmap import common_length
 from tensorwire_shared import dtypes
