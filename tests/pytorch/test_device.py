@@ -228,7 +228,8 @@ def test_products_are_handed_over_in_batches_that_grow_after_a_wait(session, mon
     assert x.tolist() == [[1, 0], [0, 1]]
 
 
-def test_infinities_in_floor_division_and_lgamma():
+def test_the_edges_of_floor_division_and_lgamma():
+    agree(lambda x: x // 0.1, torch.ones(1, dtype=torch.float16))
     x = torch.tensor([-torch.inf, -2.5, -0.0, 0, 1, 7, torch.inf, torch.nan])
     agree(
         lambda x: (x[:, None] // x, x.div(-2, rounding_mode="floor"), 3 // x, x.clone().floor_divide_(x), x.lgamma()), x

@@ -379,3 +379,65 @@ def test_transforms_see_through_attention_and_cross_entropy(name):
             return TRANSFORMS[name](loss, x)
 
     agree(work, torch.randn(2, 2, 3, 4), torch.tensor([5, 1]), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda x: functional.scaled_dot_product_attention(x, x, x),
+        lambda x: functional.scaled_dot_product_attention(x, x * 2, x.sin(), x @ x.mT),
+    ],
+)
+def test_derivatives_of_attention_whose_operands_depend_on_each_other(attend):
+    def work(x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            (first,) = torch.autograd.grad(attend(x.requires_grad_()).square().sum(), x, create_graph=True)
+            jacobian = torch.autograd.functional.jacobian(attend, x, vectorize=True)
+        return first, torch.autograd.grad(first.square().sum(), x), jacobian
+
+    agree(work, torch.randn(1, 2, 3, 4, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (0, 2, 1, 3)])
+def test_the_compiled_gradient_of_a_write_to_a_view_at_any_size(compile_, order):
+    def written(x):
+        y = x * 2
+        y[:, 0] += 1
+        y[:, :, 1:3] = 0
+        return y
+
+    def work(x):
+        x = x.permute(order).requires_grad_()
+        y = (written if x.is_cpu else compile_(written, dynamic=True))(x)
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    agree(work, torch.randn(4, 3, 6, 7))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+def test_each_form_of_a_step_agrees_and_outlives_a_failed_gradient(kind, options, layout):
+    def work(weight):
+        weight = weight.contiguous(memory_format=layout).requires_grad_()
+        optimiser = kind([weight], 0.1, weight_decay=0.1, **options)
+        for _ in range(3):
+            optimiser.zero_grad()
+            weight.sin().sum().backward()
+            optimiser.step()
+        if not weight.is_cpu:
+            weight.grad = weight.grad * weight.detach().flatten()[torch.tensor([99], device=DEVICE)]
+            optimiser.step()
+            with pytest.raises(IndexError):
+                torch.accelerator.synchronize()
+        assert weight.is_contiguous(memory_format=layout)
+        return weight.detach()
+
+    agree(work, torch.randn(2, 3, 2, 2))
+
+
+def test_autocast_widens_what_goes_into_an_fft():
+    x = torch.randn(4, 4, device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        product = x @ x
+        same(torch.fft.fftn(product), torch.fft.fftn(product.cpu().float()))

@@ -127,6 +127,9 @@ RESULTS = {
     "a comparison": lambda x: x > 0,
     "a cast": lambda x: x.double(),
     "a decomposition": functional.softplus,
+    "a power of a number": lambda x: 2**x,
+    "a log-sigmoid": functional.logsigmoid,
+    "dropout": lambda x: functional.dropout(x, 1e-12),
     "a choice": lambda x: torch.where(x > 0, x, 0),
     "a fill": lambda x: x.masked_fill(x > 0, 1),
     "a flip": lambda x: x.flip(1),
@@ -202,3 +205,38 @@ def test_a_write_that_would_change_the_shape_or_the_kind_is_refused():
     with pytest.raises(RuntimeError, match="same device"):
         x + torch.ones(3)
     assert x.tolist() == [1, 1, 1]
+
+
+TARGETS = {
+    "whole": lambda x: x,
+    "a transpose": lambda x: x.mT,
+    "a reshaping": lambda x: x.view(-1),
+    "a permuted result": lambda x: x.mT * 1,
+    "one permuted back": lambda x: (x.mT * 1).mT,
+    "its only row": lambda x: (x.mT * 1)[0],
+    "of 16 bits": lambda x: x.bfloat16(),
+}
+WRITES = {
+    "add": lambda x, y: x.add_(y),
+    "lerp": lambda x, y: x.lerp_(x * y, 0.9),
+    "addcmul": lambda x, y: x.addcmul_(x * y, x),
+    "clamp": lambda x, y: x.clamp_(-y, y),
+    "a mask": lambda x, y: x.masked_fill_(y > 0, 3),
+    "a decomposition": lambda x, y: x.xlogy_(y),
+    "an index": lambda x, y: x.__setitem__(y.long() * 0, 5),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_write_whose_operand_failed_leaves_the_old_values(target, write):
+    def work(x, factors):
+        x, factors = TARGETS[target](x), factors.to(TARGETS[target](x).dtype)
+        WRITES[write](x, factors[:1])
+        if not x.is_cpu:
+            WRITES[write](x, factors[torch.tensor([9], device=DEVICE)])
+            with pytest.raises(IndexError):
+                torch.accelerator.synchronize()
+        return x
+
+    agree(work, torch.randn(1, 2, 3), torch.tensor([0.5, 2]))

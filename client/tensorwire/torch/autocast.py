@@ -1,4 +1,4 @@
-"""`torch.autocast("tensorwire")`, which treats each op as CUDA's does, and the two ops of a `GradScaler`."""
+"""`torch.autocast("tensorwire")`, which casts as CUDA's does but widens FFTs, and the ops of a `GradScaler`."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _IN_FLOAT32 = """
     norm.ScalarOpt_dim pdist poisson_nll_loss pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor prod prod.dim_int
     reciprocal renorm rsqrt sinh smooth_l1_loss soft_margin_loss softmax.int softplus sum sum.dim_IntList tan
     triplet_margin_loss upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_trilinear3d
+    upsample_nearest3d upsample_trilinear3d fft_fft fft_fft2 fft_fftn fft_rfft fft_rfft2 fft_rfftn
 """
 _IN_THE_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 

@@ -59,8 +59,13 @@ _STAND_INS: dict[Any, Any] = {
 }
 
 
+def _sees_layout(node: Node) -> bool:
+    names = "as_strided", "sym_stride", "sym_storage_offset"
+    return node.op == "call_function" and any(name in str(node.target) for name in names)
+
+
 class Aliases:
-    """Where a graph's layout in memory can be seen: through `as_strided`, or in results that share a storage."""
+    """Where a graph's layout in memory can be seen: by an op on strides, or in results that share a storage."""
 
     def __init__(self, module: GraphModule, visible: int) -> None:
         """So many of its first results reach the user. The rest are kept for the backward pass."""
@@ -75,7 +80,7 @@ class Aliases:
         uses = Counter([*map(_memory_of, inputs), *results])
         self.results = [n for n, memory in enumerate(results) if memory is not None and uses[memory] > 1]
         self.storages = {results[n] for n in self.results}
-        self.storages |= {_memory_of(node.args[0]) for node in module.graph.nodes if "as_strided" in str(node.target)}
+        self.storages |= {_memory_of(node.args[0]) for node in module.graph.nodes if _sees_layout(node)}
         self.inputs = [n for n, node in enumerate(inputs) if _memory_of(node) in self.storages]
 
 

@@ -67,7 +67,7 @@ def like_every_image(shape: Sequence[int], args: Sequence[Any]) -> Order:
 _NAMED: dict[Rule, str] = {
     like_operands: "complex floor_divide",
     lambda shape, args: like_operands(shape, args[::-1]): "rsub",
-    like_first: "flip index_put sort",
+    like_first: "flip index_put native_dropout sort",
     like_image: """
         native_batch_norm _native_batch_norm_legit native_group_norm
         max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d adaptive_max_pool2d _adaptive_avg_pool2d
@@ -78,7 +78,7 @@ _NAMED: dict[Rule, str] = {
     """,
     like_either_image: "convolution _convolution",
     like_every_image: "cat",
-    lambda shape, args: None: "masked_fill normal",
+    lambda shape, args: None: "log_sigmoid_forward masked_fill normal pow.Scalar",
 }
 _RULES = {name: rule for rule, names in _NAMED.items() for name in names.split()}
 
@@ -87,4 +87,5 @@ def rule_for(op: Any) -> Rule | None:
     """None if its results stay as its kernel makes them."""
     if op._schema.is_mutable or op.is_view:
         return None
-    return _RULES.get(op.overloadpacket.__name__, like_operands if torch.Tag.pointwise in op.tags else None)
+    named = _RULES.get(op.__name__) or _RULES.get(op.overloadpacket.__name__)
+    return named or (like_operands if torch.Tag.pointwise in op.tags else None)

@@ -15,7 +15,7 @@ from tensorwire.torch.emitting import broadcast, emit, make, reshape, sink_for, 
 from tensorwire.torch.promises import Promise, keep_all
 from tensorwire.torch.strides import Route, Shape, contiguous_strides, route
 from tensorwire_shared import dtypes
-from tensorwire_shared.attributes import OPERAND
+from tensorwire_shared.attributes import ELLIPSIS, OPERAND
 from tensorwire_shared.blocks import Block
 from tensorwire_shared.scalar import Scalar
 from tensorwire_shared.specs import Spec, spec_of
@@ -37,7 +37,7 @@ class Blank(Value):
 class Turned(Value):
     """A value whose axes are in another order in memory. No op permutes it for a tensor that lies just so."""
 
-    __slots__ = ("value", "order", "strides")
+    __slots__ = ("value", "order", "strides", "__weakref__")
 
     def __init__(self, value: Value, order: Shape) -> None:
         self.spec, self.order, self.strides = _turning(value.spec, order)
@@ -91,7 +91,7 @@ def laid_out(value: Value, order: Shape | None) -> Tensor:
 
 
 def value_in(storage: Any) -> Value:
-    if type(storage.value) is Promise:
+    if type(storage.value.value if type(storage.value) is Turned else storage.value) is Promise:
         with torch_errors():
             storage.value.owner.channel.check()
         keep_all()
@@ -172,15 +172,21 @@ def _positions(x: Tensor) -> Value:
     return positions
 
 
-def write(x: Tensor, value: Value) -> None:
-    """Set its elements to a value that broadcasts to them."""
+def write(x: Tensor, value: Value, guarded: bool = False) -> None:
+    """Set its elements to a value that broadcasts to them.
+
+    If that has failed, a write to a part leaves the old ones. So does a `guarded` one to all, at the price of a copy.
+    """
     if not x.numel():
         return
     value, old, shape = _signed(x, cast(value, x.dtype)), held(x).spec, tuple(x.shape)
     if value.spec.place != old.place:
         value = emit("copy_to", value, place=old.place, blocking=False)
-    storage = x.untyped_storage()
-    if x.is_contiguous() and x.nbytes == old.nbytes:
+    storage, guarded = x.untyped_storage(), guarded and type(held(x)) in (Remote, Turned)
+    if guarded and (holder := holder_of(x)) is not None:
+        replace(holder, "setitem", [holder.value, value], {"index": (ELLIPSIS,)})
+        return
+    if not guarded and x.is_contiguous() and x.nbytes == old.nbytes:
         same = THEIRS[old.dtype] is x.dtype
         storage.value = reshape(_filled(value, shape), old.shape if same else shape)  # type: ignore[attr-defined]
         return
@@ -195,7 +201,7 @@ def write(x: Tensor, value: Value) -> None:
         storage.value = whole_storage(x)  # type: ignore[attr-defined]
     base_shape = held(x).spec.shape
     way = route(base_shape, x.storage_offset(), shape, x.stride())
-    if way and way.is_whole:
+    if way and way.is_whole and not guarded:
         storage.value = _all_stored(_filled(value, way.compact_shape), way, x.stride(), base_shape)  # type: ignore[attr-defined]
         return
     storage.value = in_memory(held(x))  # type: ignore[attr-defined]
@@ -254,24 +260,25 @@ def replace(storage: Any, name: str, operands: list[Operand], attrs: dict[str, A
     return True
 
 
-def _holder(x: Tensor) -> Any:
-    """What has just its elements as `value`, if anything has."""
-    value = held(x)
+def holder_of(x: Tensor) -> Any:
+    """What has just its elements as `value`, promised or not, if anything has."""
+    if (value := getattr(x.untyped_storage(), "value", None)) is None:
+        return None
     if type(value) is Turned:
         return value if value.is_all_of(x) else None
     is_plain = x.dtype is THEIRS[value.spec.dtype] and not x.is_neg() and not x.is_conj()
     return x.untyped_storage() if is_plain and x.shape == value.spec.shape and x.is_contiguous() else None
 
 
-def update(x: Tensor, name: str, operands: list[Operand], attrs: dict[str, Any]) -> None:
+def update(x: Tensor, name: str, operands: list[Operand], attrs: dict[str, Any], guarded: bool) -> None:
     """Set its elements to an op's result, as an in-place op does."""
-    holder = _holder(x)
-    if holder is not None and operands[0] is holder.value and replace(holder, name, operands, attrs):
+    holder = holder_of(x)
+    if holder is not None and holder.value in operands and replace(holder, name, operands, attrs):
         return
     result = emit(name, *operands, **attrs)
     operands.clear()
     check_result(x, result.spec.shape, THEIRS[result.spec.dtype])
-    write(x, result)
+    write(x, result, guarded)
 
 
 def check_result(x: Tensor, shape: Any, dtype: torch.dtype) -> None:

@@ -94,6 +94,11 @@ def _ending(fn: Kernel, rule: Rule | None, /, *args: Any, **kwargs: Any) -> Tens
     return laid_out(result, order) if rule and (order := rule(result.spec.shape, args)) else wrap(result)
 
 
+def _has_tensor(args: Any) -> bool:
+    """Whether a write has an operand that may have failed."""
+    return not {type(x) for x in args} <= {int, float, bool, type(None)}
+
+
 def _shortened(name: str, general: Kernel) -> Kernel:
     def kernel(x: Any, y: Any, *rest: Any, **options: Any) -> Any:
         if not (rest or options) and (first := whole(x)) and first.spec.kind == "f":
@@ -114,7 +119,8 @@ def ends_in(names: str, on_floats: str | None = None) -> Callable[[_F], _F]:
 
     def decorate(fn: _F) -> _F:
         def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            update(x, *fn(x, *args, **kwargs))
+            name, operands, attrs = fn(x, *args, **kwargs)
+            update(x, name, operands, attrs, _has_tensor(args))
             return x
 
         for name in filter(overload, names.split()):
@@ -227,7 +233,7 @@ def _written(op: Any, form: Any, kernel: Kernel) -> Kernel:
             if target.is_cpu or result.is_cpu:
                 target.copy_(result)
             else:
-                write(target, read(result))
+                write(target, read(result), guarded=target is next(iter(args), None) and _has_tensor(args[1:]))
         return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
 
     return writing

@@ -73,13 +73,18 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
 def _gradients(ctx: Any, g: Tensor, unused: None) -> Any:
     (out, logsumexp, *inputs), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
     _, dropout_p, is_causal, scale, enable_gqa = ctx.options
-    if not torch.is_grad_enabled():
+    is_recorded = torch.is_grad_enabled()
+    if not (is_recorded or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(g)):
         found = torch.ops.tensorwire.attention_backward(wanted, g, out, logsumexp, *inputs, *ctx.options)
     elif dropout_p:
-        raise NotImplementedError("attention with dropout has no second derivative on the tensorwire device")
+        raise NotImplementedError(
+            "attention with dropout has no second derivative, and no batched one, on the tensorwire device"
+        )
     else:
-        again = _in_parts(*inputs, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[call-arg]
-        found = torch.autograd.grad(again, _chosen(inputs, wanted), g, create_graph=True)
+        with torch.enable_grad():
+            inputs = [x if x is None else x.view_as(x) for x in inputs]  # or one would count the paths through another
+            again = _in_parts(*inputs, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[call-arg]
+        found = torch.autograd.grad(again, _chosen(inputs, wanted), g, create_graph=is_recorded)
     each = iter(found)
     return *[next(each) if is_wanted else None for is_wanted in wanted], *[None] * len(ctx.options)
 

@@ -212,10 +212,11 @@ def _floor_divide(x: Any, y: Any) -> Last:
     dtype, near = result_type(x, y), y if is_number(x) else x
     if not dtype.is_floating_point:
         return "floor_divide", pair(x, y), {}
-    first, second = (as_value(each, dtype, near) for each in (x, y))
+    first, second = (as_value(each, working(dtype), near) for each in (x, y))
     is_under = emit("logical_and", emit("isinf", second), emit("less", emit("multiply", first, second), 0))
     is_undefined = emit("logical_and", emit("isinf", first), emit("not_equal", second, 0))
-    return "where", [is_undefined, math.nan, emit("where", is_under, -1.0, emit("floor_divide", first, second))], {}
+    quotient = cast(emit("where", is_under, -1.0, emit("floor_divide", first, second)), dtype)
+    return "where", [is_undefined, math.nan, quotient], {}
 
 
 @ends_in("div.Tensor_mode div.Scalar_mode")

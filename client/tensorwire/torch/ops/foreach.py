@@ -15,7 +15,7 @@ from tensorwire.core.sink import Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit
 from tensorwire.torch.promises import Formula, Promise, keep_all
-from tensorwire.torch.storage import fills, read, wrap
+from tensorwire.torch.storage import holder_of, read, wrap
 from tensorwire.torch.table import overload, register
 
 Choice = Callable[..., tuple[Formula, list[Any]]]  # from one row's operands and the op's options
@@ -73,10 +73,10 @@ _CHOICES: dict[str, Choice] = {
 
 
 def promisable(x: Tensor) -> Any:
-    """What its storage holds, promised or not, if it is just that and of floats. Otherwise None."""
-    value = getattr(x.untyped_storage(), "value", None)
+    """Its value, promised or not, if it has one to itself and is of floats. Otherwise None."""
+    value = getattr(holder_of(x), "value", None)
     is_usable = type(value) is Remote or (type(value) is Promise and value.depth < _MAX_DEPTH)
-    return value if is_usable and value.spec.kind == "f" and fills(x, value) else None  # type: ignore[union-attr, arg-type]
+    return value if is_usable and value.spec.kind == "f" else None  # type: ignore[union-attr]
 
 
 def promise_operands(row: Sequence[Any]) -> list[Any] | None:
@@ -109,7 +109,7 @@ def _foreach(op: Any, choose: Choice, in_place: bool, *args: Any, **options: Any
             continue
         promise = Promise(*choose(*operands, **options))
         results.append(row[0] if in_place else wrap(promise))
-        promise.settle_on(results[-1].untyped_storage())
+        promise.settle_on(holder_of(results[-1]))
     if in_place:
         torch.autograd.graph.increment_version(args[0])
     return None if in_place else results

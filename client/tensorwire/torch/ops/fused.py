@@ -12,6 +12,7 @@ from tensorwire.torch.emitting import emit
 from tensorwire.torch.ops.foreach import lerp, promisable, promise_operands
 from tensorwire.torch.promises import Promise, keep_all
 from tensorwire.torch.promotion import working
+from tensorwire.torch.storage import holder_of, read, write
 from tensorwire.torch.table import translates
 from tensorwire_shared import dtypes
 
@@ -21,9 +22,10 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _store(x: Tensor, new: Tensor, options: dict[str, Any]) -> None:
-    """A step whose gradients overflowed changes nothing."""
+    """A step whose gradients overflowed or failed changes nothing."""
     overflowed = options.get("found_inf")
-    x.copy_(new if overflowed is None else torch.where(overflowed.reshape(()) != 0, x, new))
+    new = new if overflowed is None else torch.where(overflowed.reshape(()) != 0, x, new)
+    write(x, read(new), guarded=True)
 
 
 def _descent(gradient: Tensor, options: dict[str, Any]) -> Tensor:
@@ -64,7 +66,7 @@ def _promise_adam(row: Sequence[Tensor], lr: float, beta1: float, beta2: float, 
     mean, square = Promise(*lerp(mean, g, 1.0 - beta1)), Promise(_mean_square, [square, g, beta2, 1.0 - beta2])
     weight = Promise(_adam_step, [weight, mean, square, step, lr, beta1, beta2, eps, 1.0 - lr * decay])
     for promise, x in (mean, row[2]), (square, row[3]), (weight, row[0]):
-        promise.settle_on(x.untyped_storage())
+        promise.settle_on(holder_of(x))
     return True
 
 
