@@ -441,3 +441,29 @@ def test_autocast_widens_what_goes_into_an_fft():
     with torch.autocast(DEVICE, torch.bfloat16):
         product = x @ x
         same(torch.fft.fftn(product), torch.fft.fftn(product.cpu().float()))
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op, because it depends on the strides")
+def test_a_compiled_chunk_is_a_view_of_the_input(compile_):
+    def written(x):
+        return x.chunk(2)[-1].add_(10)
+
+    def work(x):
+        compiled = (lambda fn, **options: fn) if x.is_cpu else compile_
+        whole = x.clone().requires_grad_() * 1
+        compiled(lambda x: x.chunk(2)[1])(whole).detach().add_(1)
+        return whole, compiled(written, dynamic=True)(x[1:]), x
+
+    agree(work, torch.arange(5.0))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: functional.scaled_dot_product_attention(x, x, x),
+        lambda x: functional.conv_transpose2d(x, x, stride=2, output_padding=1),
+    ],
+)
+def test_pytorchs_own_checks_of_gradients_pass(fn):
+    x = torch.randn(2, 2, 2, 2, dtype=torch.float64).to(DEVICE).requires_grad_()
+    assert torch.autograd.gradcheck(fn, [x]) and torch.autograd.gradgradcheck(fn, [x])

@@ -116,6 +116,8 @@ def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
 class Session(Sink):
     """Made by `connect`. As a context manager it closes itself."""
 
+    errors_raised = 0  # of those that a server reported, in any session
+
     def __init__(self, route: Route, transport: str, lease: float | None = None) -> None:
         super().__init__()
         self.endpoint, self.server, self.tunnel = endpoint, server, _ = route
@@ -315,12 +317,18 @@ class Session(Sink):
             raise self._error(first, others=sum(count for _, count in failures) - 1)
 
     def _error(self, failure: Failure, others: int = 0) -> TensorwireError:
+        Session.errors_raised += 1
         origin, code, message = failure
         if site := self.channel.failed_at.get(origin):
             message += f" (issued at {site})"
         if others:
             message += f"; at least {others} more failed since"
         return from_code(code, message)
+
+    def failed_among(self, values: Sequence[Remote]) -> set[Remote]:
+        """It waits, and raises none of their errors."""
+        results = self.channel.exchange([encode(Describe(next(self.ids), x.id)) for x in values], (), None, False)
+        return {x for x, (failure, _) in zip(values, results) if failure is not None}
 
     def synchronize(self) -> None:
         """Wait until everything issued so far has run."""

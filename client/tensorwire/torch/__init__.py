@@ -9,7 +9,7 @@ from tensorwire.connection import sites
 from tensorwire.core.transfer import session_holding
 from tensorwire.tensor import foreign
 from tensorwire.tensor.base import Tensor
-from tensorwire.torch import autocast, backend, compiler, device, ops, patches, storage  # noqa: F401
+from tensorwire.torch import autocast, backend, compiler, device, ops, patches, recovery, storage  # noqa: F401
 from tensorwire.torch.emitting import emit
 from tensorwire.torch.exporting.program import export
 from tensorwire_shared.places import Layout

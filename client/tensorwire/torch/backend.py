@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.utils import backend_registration
 
+from tensorwire.torch.guard import Guard
+
 NAME = "tensorwire"
 KEY = "PrivateUse1"
 _EXTERNAL_DEVICE = 12  # DLPack's number for it
@@ -24,7 +26,7 @@ _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 def register(module: ModuleType) -> None:
-    backend_registration._setup_privateuseone_for_python_backend(NAME, module)
+    backend_registration._setup_privateuseone_for_python_backend(NAME, module, device_guard=Guard())
     # Its threads would hide the user's line from an error, and know of one device only.
     torch.autograd.set_multithreading_enabled(False)
 

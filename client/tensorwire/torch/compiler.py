@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._dynamo import register_backend
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
 from tensorwire.connection.sites import warn
@@ -35,7 +36,7 @@ def _is_remote(x: Any) -> bool:
 class _Result(NamedTuple):
     """A tensor that a program gives."""
 
-    position: int  # of its storage's value, among the program's results
+    position: int  # of its storage's value among the program's results, or from -1 down of the input that it views
     view: tuple[torch.dtype, int, torch.Size, tuple[int, ...]] | None  # None if it is just that value
 
     def among(self, tensors: list[Tensor]) -> Tensor:
@@ -45,11 +46,11 @@ class _Result(NamedTuple):
         return whole.new_empty(0, dtype=self.view[0]).set_(whole.untyped_storage(), *self.view[1:])
 
 
-def _results_of(outputs: Sequence[Any], aliases: Aliases) -> tuple[list[Value], list[Any]]:
+def _results_of(outputs: Sequence[Any], inputs: Sequence[Any], aliases: Aliases) -> tuple[list[Value], list[Any]]:
     """The values to compute, and the outputs with a `_Result` for each tensor."""
     values: list[Value] = []
     described = list(outputs)
-    positions: dict[int, int] = {}  # by storage
+    positions = {id(inputs[n].untyped_storage()): ~at for at, n in enumerate(aliases.inputs)}  # by storage
     for n, x in enumerate(outputs):
         if not isinstance(x, Tensor):
             continue
@@ -76,8 +77,8 @@ class _Program:
         graph = Graph(self._session)
         inputs = [graph.new_parameter(x.spec) if isinstance(x, Value) else x for x in args]
         with setting(recording, graph):
-            outputs = Interpreter(module, aliases).run(*[wrap(x) if isinstance(x, Value) else x for x in inputs])
-            values, self._outputs = _results_of(outputs, aliases)
+            given = [wrap(x) if isinstance(x, Value) else x for x in inputs]
+            values, self._outputs = _results_of(Interpreter(module, aliases).run(*given), given, aliases)
             results = list(map(graph.local, values))
         params = [*(x for x in inputs if isinstance(x, Value)), *graph.captured.values(), *graph.key]
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
@@ -88,9 +89,11 @@ class _Program:
             if type(x) is _Result and x.view is None:
                 self._orders[x.position] = aliases.orders.get(n)
 
-    def __call__(self, args: Sequence[Any]) -> list[Any]:
-        if not self._results:
-            return self._outputs
+    def __call__(self, args: Sequence[Any], viewed: list[Tensor]) -> list[Any]:
+        tensors = (self._run(args) if self._results else []) + viewed[::-1]
+        return [x.among(tensors) if type(x) is _Result else x for x in self._outputs]
+
+    def _run(self, args: Sequence[Any]) -> list[Tensor]:
         operands: list[Any] = [x for x in args if isinstance(x, Value)]
         operands += [*self._captured, *KEYS.take(self._draws)]
         session = self._session
@@ -98,17 +101,22 @@ class _Program:
             session.hand_over()
             draft = self._runner.draft(session, session.places[0], self._params, operands, self._results)
             session.commit(draft)
-        tensors = list(map(laid_out, draft.results, self._orders))
-        return [x.among(tensors) if type(x) is _Result else x for x in self._outputs]
+        return list(map(laid_out, draft.results, self._orders))
 
 
 def _is_whole(x: Tensor) -> bool:
     return x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
 
 
+def _views_a_write(signature: Any) -> bool:
+    """Whether a result may be a view of an input that is written. PyTorch takes that view again, at our offset."""
+    is_view = any(x.output_type is OutputType.alias_of_input for x in signature.output_info)
+    return is_view and any(x.mutates_data for x in signature.input_info)
+
+
 def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: bool) -> Callable[[list[Any]], Any]:
     signature: Any = TracingContext.get().fw_metadata if is_forward else None
-    aliases = Aliases(module, signature.num_forward if is_forward else 0)
+    aliases = Aliases(module, signature.num_forward if is_forward else 0, is_forward and _views_a_write(signature))
     programs: Cache[Hashable, _Program | str] = Cache(_MAX_PROGRAMS)  # or why there is none
     notice = functools.cache(lambda why: warn(f"a compiled graph runs op by op, because {why}"))
 
@@ -131,8 +139,9 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
         if isinstance(program, str):
             notice(program)
             return Interpreter(module, aliases).run(*given)
+        viewed = [given[n] for n in aliases.inputs]
         given.clear()  # so that the server may reuse what nothing else holds
-        return program(args)
+        return program(args, viewed)
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call

@@ -67,7 +67,7 @@ def _sees_layout(node: Node) -> bool:
 class Aliases:
     """Where a graph's layout in memory can be seen: by an op on strides, or in results that share a storage."""
 
-    def __init__(self, module: GraphModule, visible: int) -> None:
+    def __init__(self, module: GraphModule, visible: int, sees_all_inputs: bool) -> None:
         """So many of its first results reach the user. The rest are kept for the backward pass."""
         inputs = module.graph.find_nodes(op="placeholder")
         outputs: Any = module.graph.output_node().args[0]
@@ -81,7 +81,8 @@ class Aliases:
         self.results = [n for n, memory in enumerate(results) if memory is not None and uses[memory] > 1]
         self.storages = {results[n] for n in self.results}
         self.storages |= {_memory_of(node.args[0]) for node in module.graph.nodes if _sees_layout(node)}
-        self.inputs = [n for n, node in enumerate(inputs) if _memory_of(node) in self.storages]
+        seen = {*map(_memory_of, inputs)} - {None} if sees_all_inputs else self.storages
+        self.inputs = [n for n, node in enumerate(inputs) if _memory_of(node) in seen]
 
 
 class Interpreter(torch.fx.Interpreter):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tensorwire.torch import backend, device
+from tensorwire.torch import backend, device, guard
 from tensorwire.torch.storage import in_memory, value_in
 from tensorwire.torch.table import ATEN
 
@@ -75,6 +75,8 @@ def apply() -> None:
     _STORAGE.__new__ = _new_storage
     for name in "new", "byteswap":
         _refuse_remote(name)
+    for module in torch.autograd, torch.autograd.graph:
+        vars(module)["_engine_run_backward"] = guard.raising_what_was_taken(vars(module)["_engine_run_backward"])
     torch.serialization.register_package(15, lambda storage: None, _restore)
     # An upload is copied anyway, so pinning has nothing to gain.
     ATEN.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")

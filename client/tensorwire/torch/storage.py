@@ -81,7 +81,7 @@ def wrap(value: Value) -> Tensor:
 
 def laid_out(value: Value, order: Shape | None) -> Tensor:
     """`wrap`, with its axes in this order in memory. In a graph that is being recorded, no user sees the strides."""
-    if order is None or type(value) is not Remote or not value.spec.size or order == tuple(range(len(order))):
+    if order is None or type(value) is Value or not value.spec.size or order == tuple(range(len(order))):
         return wrap(value)
     turned, x = Turned(value, order), wrap(value)
     storage: Any = x.untyped_storage()

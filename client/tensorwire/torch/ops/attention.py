@@ -70,9 +70,11 @@ def _keep(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, g: Tensor, unused: None) -> Any:
+def _gradients(ctx: Any, g: Tensor | None, unused: None) -> Any:
     (out, logsumexp, *inputs), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
     _, dropout_p, is_causal, scale, enable_gqa = ctx.options
+    if g is None:
+        return (None,) * len(ctx.needs_input_grad)
     is_recorded = torch.is_grad_enabled()
     if not (is_recorded or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(g)):
         found = torch.ops.tensorwire.attention_backward(wanted, g, out, logsumexp, *inputs, *ctx.options)

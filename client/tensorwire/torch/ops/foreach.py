@@ -14,8 +14,9 @@ from tensorwire.core.session import Remote
 from tensorwire.core.sink import Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit
+from tensorwire.torch.layouts import like_operands
 from tensorwire.torch.promises import Formula, Promise, keep_all
-from tensorwire.torch.storage import holder_of, read, wrap
+from tensorwire.torch.storage import holder_of, laid_out, read
 from tensorwire.torch.table import overload, register
 
 Choice = Callable[..., tuple[Formula, list[Any]]]  # from one row's operands and the op's options
@@ -108,7 +109,7 @@ def _foreach(op: Any, choose: Choice, in_place: bool, *args: Any, **options: Any
             results += backend.looped(op, *alone, **options) or ()
             continue
         promise = Promise(*choose(*operands, **options))
-        results.append(row[0] if in_place else wrap(promise))
+        results.append(row[0] if in_place else laid_out(promise, like_operands(row[0].shape, row)))
         promise.settle_on(holder_of(results[-1]))
     if in_place:
         torch.autograd.graph.increment_version(args[0])

@@ -16,7 +16,9 @@ _GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "gr
 
 
 def _geometry(options: Any) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in zip(_GEOMETRY, options)}
+    """A second derivative passes an output padding on to a plain convolution, which PyTorch's own ignore."""
+    found = {name: tuple(x) if isinstance(x, list) else x for name, x in zip(_GEOMETRY, options)}
+    return found if found["transposed"] else found | {"output_padding": (0,) * len(found["output_padding"])}
 
 
 @translates("convolution _convolution", hot=True)

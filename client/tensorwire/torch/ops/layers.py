@@ -118,13 +118,15 @@ def _cross_entropy(logits: Tensor, labels: Tensor, reduction: int, ignored: int)
 
 
 def _cross_entropy_backward(g: Tensor, logits: Tensor, labels: Tensor, reduction: int, ignored: int) -> Tensor:
-    """As one loop. An ignored row may be all -inf, or NaN."""
+    """As one loop. An ignored row may be all -inf, or NaN. A label that fails the loss fails this too."""
     wide, column = working(logits.dtype), reshape(read(labels), [*labels.shape, 1])
     counted, share = emit("not_equal", column, ignored), reshape(cast(read(g), wide), [*g.shape, 1])
     if _REDUCTIONS[reduction] == "mean":
         share = emit("divide", share, emit("sum", counted, dtype=ours(wide)))
     weights = emit("where", counted, share, 0)
-    chosen = emit("equal", column, make("arange", held(logits), stop=Scalar(logits.shape[-1])))
+    classes = make("arange", held(logits), stop=Scalar(logits.shape[-1]))
+    outside = emit("where", emit("less", column, 0), logits.shape[-1], column)
+    chosen = emit("equal", emit("take", classes, emit("where", counted, outside, 0)), classes)
     likelihoods = emit("softmax", emit("where", counted, cast(read(logits), wide), 0))
     return wrap(cast(emit("multiply", emit("subtract", likelihoods, chosen), weights), logits.dtype))
 

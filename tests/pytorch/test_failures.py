@@ -1,0 +1,77 @@
+"""Training goes on after an error or Ctrl-C."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import CheckpointError, checkpoint
+
+from pytorch.beside import DEVICE, agree
+
+
+def test_an_error_in_a_hook_or_a_recomputation_is_raised():
+    def refuse(g):
+        raise ValueError("from the hook")
+
+    x, sizes = torch.ones(3, device=DEVICE, requires_grad=True), iter([3, 2])
+    (y := x * 2).register_hook(refuse)
+    with pytest.raises(ValueError, match="from the hook"):
+        y.sum().backward()
+    with pytest.raises(CheckpointError):
+        checkpoint(lambda x: x[: next(sizes)].sin(), x, use_reentrant=False).sum().backward()
+    assert torch.autograd.grad(x.sum(), x)[0].tolist() == [1, 1, 1]
+
+
+INTERRUPTED = """
+import os, random, signal, sys, threading
+import torch, tensorwire as tw, tensorwire.torch
+
+tw.connect(sys.argv[1])
+model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(10)]).to("tensorwire")
+x, draw = torch.ones(4, device="tensorwire"), random.Random(0)
+model(x).sum().backward()
+for _ in range(100):
+    try:
+        threading.Timer(0.002 + draw.random() / 200, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            model(x).sum().backward()
+    except KeyboardInterrupt:
+        pass
+print((x + x).sum().item())
+"""
+
+
+def test_ctrl_c_at_any_moment_of_training_is_an_exception(server):
+    assert subprocess.check_output([sys.executable, "-c", INTERRUPTED, server.url], text=True, timeout=100) == "8.0\n"
+
+
+@pytest.mark.parametrize("label", [3, -1])
+def test_a_label_out_of_range_fails_the_gradient_too(label):
+    x = torch.zeros(2, 3, device=DEVICE, requires_grad=True)
+    functional.cross_entropy(x, torch.tensor([0, label], device=DEVICE)).backward()
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            x.grad.cpu()
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": False}])
+def test_an_optimiser_goes_on_after_its_first_step_has_failed(options, recwarn):
+    def work(table):
+        optimiser, losses = torch.optim.SGD(table.parameters(), 0.1, momentum=0.9, **options), []
+        for id in 9, 1, 1, 1:
+            optimiser.zero_grad()
+            try:
+                loss = table(torch.tensor([id], device=table.weight.device)).square().sum()
+                loss.backward()
+                optimiser.step()
+                losses.append(loss.item())
+            except IndexError:
+                continue
+        assert len(losses) == 3
+        return losses
+
+    agree(work, nn.Embedding(4, 3), rtol=1e-5, atol=0)
+    assert "starts afresh" in str(recwarn.pop(RuntimeWarning).message)
