@@ -126,3 +126,12 @@ def test_interrupts_at_any_moment_leave_the_session_sound(server, transport):
         print(np.array_equal(kept.numpy(), data))
     """
     assert run_client(script, server.url, transport) == "True\n"
+
+
+def test_batches_that_interrupts_left_unsent_do_not_end_the_session(any_session):
+    x = tw.zeros(1)
+    with any_session.channel._lock:
+        for _ in range(200):
+            x = x + 1
+            any_session.channel._seal(len(any_session.queue))
+    assert x.item() == 200

@@ -35,8 +35,9 @@ Download = Callable[[Sequence[Any]], Landing]  # given a reply's results
 
 
 class Batch:
-    __slots__ = ("frame", "nbytes", "sites", "waits", "uploads", "download", "results", "landing", "skipped")
+    __slots__ = ("frame", "nbytes", "sites", "waits", "uploads", "download", "results", "landing", "skipped", "read_to")
     frame: bytes  # with no uploads declared
+    read_to: int  # the last reply that its frame acknowledges
     nbytes: int  # that it holds
     sites: list[Site]
     waits: bool
@@ -78,6 +79,10 @@ class Batch:
                 landing.advance(count)
         reader.skip_to(following)
         return results
+
+    def acknowledge(self, answered: int) -> None:
+        number, _, instructions, _ = wire.unpack(self.frame[wire.PREFIX.size :])
+        self.frame, self.read_to = wire.frame(wire.pack((number, answered, instructions, ()))), answered
 
     def has_run(self) -> None:
         """Only its reply is still wanted."""

@@ -327,7 +327,7 @@ class Channel:
         sites, nbytes = len(batch.sites), len(batch.frame)
         if uploads:
             nbytes += sum(upload.spec.nbytes for upload in uploads if upload.is_own)
-        batch.nbytes = nbytes
+        batch.nbytes, batch.read_to = nbytes, self._answered
         self._batches[number] = batch
         self.sealed = number
         self._held_bytes += nbytes
@@ -355,6 +355,8 @@ class Channel:
                     ):
                         self._read_replies(link, (self._answered + self._sent + 1) // 2)
                     batch = self._batches[self._sent + 1]
+                    if self._sent - batch.read_to > MAX_UNACKNOWLEDGED:  # others were unsent when it was sealed
+                        batch.acknowledge(self._answered)
                     if batch.uploads or batch.skipped:
                         batch.send(link, self._resumes)
                     else:
