@@ -29,17 +29,19 @@ INTERRUPTED = """
 import os, random, signal, sys, threading
 import torch, tensorwire as tw, tensorwire.torch
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 tw.connect(sys.argv[1])
 model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(10)]).to("tensorwire")
 x, draw = torch.ones(4, device="tensorwire"), random.Random(0)
 model(x).sum().backward()
-for _ in range(100):
+caught = 0
+while caught < 100:
     try:
         threading.Timer(0.002 + draw.random() / 200, os.kill, (os.getpid(), signal.SIGINT)).start()
-        while True:
+        for _ in range(5000):  # Python drops an interrupt that finds a finalizer running
             model(x).sum().backward()
     except KeyboardInterrupt:
-        pass
+        caught += 1
 print((x + x).sum().item())
 """
 

@@ -10,6 +10,8 @@ import ctypes
 import functools
 import signal
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -23,10 +25,15 @@ _thread_state = threading.local()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    if getattr(_thread_state, "is_asked", False) or (frame is not None and frame.f_globals is globals()):
-        threading.Timer(0.001, _thread.interrupt_main).start()
-    else:
+    running = {each.f_code for each, _ in traceback.walk_stack(frame)}
+    if not getattr(_thread_state, "is_asked", False) and running.isdisjoint(_UNINTERRUPTED):
         raise KeyboardInterrupt
+    _thread.start_new_thread(_interrupt_soon, ())  # `Thread.start` would wait for it, and be interrupted itself
+
+
+def _interrupt_soon() -> None:
+    time.sleep(0.001)
+    _thread.interrupt_main()
 
 
 def _answer() -> Any:
@@ -47,6 +54,9 @@ class Guard(torch._C._acc.DeviceGuard):
         if is_default and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, _interrupt)
         return _answer
+
+
+_UNINTERRUPTED = vars(Guard)["type_"].fget.__code__, _answer.__code__
 
 
 def raising_what_was_taken(run_backward: Callable[..., Any]) -> Callable[..., Any]:
