@@ -47,7 +47,7 @@ def test_graphs_stay_bounded_in_a_loop_that_writes_into_new_tensors(cluster):
         x = tw.pad(x[1:], [(0, 1)])
         tw.synchronize()
         sizes.append(cluster.ask("len(s.tasks)"))
-    assert min(sizes[20:]) < sizes[10]
+    assert min(sizes[20:]) < max(sizes[:20])  # a graph may be cut at any one step
     np.testing.assert_array_equal(x.numpy(), np.pad(DATA[40 : 2 * CHUNK], (0, 40)))
 
 
