@@ -11,14 +11,14 @@ from tensorwire.connection.sites import warn
 from tensorwire.core.session import Remote, Session
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import torch_errors
-from tensorwire.torch.storage import Turned, held
+from tensorwire.torch.storage import held, unturned
 
 _looked_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the count of errors at that time
 
 
 def _values_in(state: Any) -> list[Remote]:
     tensors = [x for x in pytree.tree_leaves(state) if isinstance(x, Tensor) and x.device.type == backend.NAME]
-    values = [value.value if type(value) is Turned else value for value in map(held, tensors)]
+    values = [unturned(held(x)) for x in tensors]
     return [value for value in values if type(value) is Remote]
 
 

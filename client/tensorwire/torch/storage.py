@@ -44,9 +44,12 @@ class Turned(Value):
         self.value, self.owner = value, value.owner
 
     def is_all_of(self, x: Tensor) -> bool:
-        spec = self.value.spec
-        is_plain = x.dtype is THEIRS[spec.dtype] and not x.is_neg() and not x.is_conj()
-        return is_plain and x.stride() == self.strides and x.shape == spec.shape
+        return _is_like(x, self.value.spec) and x.stride() == self.strides
+
+
+def _is_like(x: Tensor, spec: Spec) -> bool:
+    """Whether it has that shape and dtype, and is not marked as negated or conjugated."""
+    return x.shape == spec.shape and x.dtype is THEIRS[spec.dtype] and not x.is_neg() and not x.is_conj()
 
 
 @functools.lru_cache(4096)
@@ -57,6 +60,10 @@ def _turning(spec: Spec, order: Shape) -> tuple[Spec, Shape, Shape]:
     axes = tuple(next(moving) if size > 1 else n for n, size in enumerate(spec.shape))
     stored = spec_of(tuple(spec.shape[n] for n in axes), spec.dtype, spec.place)
     return stored, axes, tuple(pitches[order.index(n)] for n in range(len(order)))
+
+
+def unturned(value: Value) -> Value:
+    return value.value if type(value) is Turned else value
 
 
 def in_memory(value: Value) -> Value:
@@ -91,7 +98,7 @@ def laid_out(value: Value, order: Shape | None) -> Tensor:
 
 
 def value_in(storage: Any) -> Value:
-    if type(storage.value.value if type(storage.value) is Turned else storage.value) is Promise:
+    if type(unturned(storage.value)) is Promise:
         with torch_errors():
             storage.value.owner.channel.check()
         keep_all()
@@ -266,8 +273,7 @@ def holder_of(x: Tensor) -> Any:
         return None
     if type(value) is Turned:
         return value if value.is_all_of(x) else None
-    is_plain = x.dtype is THEIRS[value.spec.dtype] and not x.is_neg() and not x.is_conj()
-    return x.untyped_storage() if is_plain and x.shape == value.spec.shape and x.is_contiguous() else None
+    return x.untyped_storage() if _is_like(x, value.spec) and x.is_contiguous() else None
 
 
 def update(x: Tensor, name: str, operands: list[Operand], attrs: dict[str, Any], guarded: bool) -> None:

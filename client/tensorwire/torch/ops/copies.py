@@ -12,7 +12,19 @@ from tensorwire.tensor import foreign
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, emit, torch_errors
 from tensorwire.torch.ops.creation import blank
-from tensorwire.torch.storage import THEIRS, Blank, as_elements, cast, held, in_memory, ours, read, value_in, write
+from tensorwire.torch.storage import (
+    THEIRS,
+    Blank,
+    as_elements,
+    cast,
+    held,
+    in_memory,
+    ours,
+    read,
+    unturned,
+    value_in,
+    write,
+)
 from tensorwire.torch.strides import contiguous_strides, extent
 from tensorwire.torch.table import ATEN, overload, register, translates
 from tensorwire_shared import dtypes
@@ -44,10 +56,6 @@ def _item(x: Tensor) -> Any:
     return download(read(x)).item()
 
 
-def _is_held(value: Value, x: Tensor) -> bool:
-    return value is getattr(held(x), "value", held(x))
-
-
 @translates("_copy_from")
 def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     if target.device.type != backend.NAME:
@@ -58,7 +66,11 @@ def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
         value = upload(source.to(target.dtype), held(target))
     elif (value := read(source)).owner is not held(target).owner and not isinstance(held(target).owner, Graph):
         value = upload(download(value), held(target))
-    elif not _is_held(value, source) and source.dtype is target.dtype and target.nbytes == held(target).spec.nbytes:
+    elif (
+        value is not unturned(held(source))
+        and source.dtype is target.dtype
+        and target.nbytes == held(target).spec.nbytes
+    ):
         value = emit("assign", value)  # or the copy would keep all of the source's storage
     write(target, value)
     return target

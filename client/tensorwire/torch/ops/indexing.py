@@ -21,7 +21,7 @@ _MASKS = torch.bool, torch.uint8
 _COMBINE = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul, "multiply": torch.mul}
 
 
-def _positions(index: Tensor, x: Tensor, dim: int) -> Value:
+def from_the_start(index: Tensor, x: Tensor, dim: int) -> Value:
     """For an op that takes no negative position. Ours would count from the end, so those are moved out of range."""
     if index.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"Expected dtype int32 or int64 for index, not {index.dtype}")
@@ -77,7 +77,7 @@ def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool =
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Value:
     if index.ndim > 1:
         raise IndexError("index_select(): Index is supposed to be a vector")
-    taken = emit("take", lifted(x), reshape(_positions(index, x, dim), [index.numel()]), axis=dim)
+    taken = emit("take", lifted(x), reshape(from_the_start(index, x, dim), [index.numel()]), axis=dim)
     return taken if x.ndim else reshape(taken, ())
 
 
@@ -94,7 +94,7 @@ def _cropped(x: Tensor, index: Tensor, keep: int | None) -> Tensor:
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Value | Tensor:
     if not index.numel():
         return x.new_empty(index.shape)
-    positions = reshape(_positions(index, x, dim), index.shape or (1,))
+    positions = reshape(from_the_start(index, x, dim), index.shape or (1,))
     return reshape(emit("take_along_axis", read(_cropped(x, index, dim)), positions, axis=dim), index.shape)
 
 
@@ -103,7 +103,7 @@ def _lanes(x: Tensor, dim: int, index: Tensor) -> list[Value]:
     _cropped(x, index, dim)
     shape = index.shape or (1,)
     return [
-        reshape(_positions(index, x, dim), shape)
+        reshape(from_the_start(index, x, dim), shape)
         if n == dim % len(shape)
         else reshape(make("arange", held(x), stop=Scalar(size)), [size] + [1] * (len(shape) - n - 1))
         for n, size in enumerate(shape)
@@ -172,7 +172,7 @@ def _at_slices(name: str, x: Tensor, dim: int, index: Tensor, source: Tensor) ->
         raise IndexError(f"there are {index.numel()} indices for {source.size(dim)} slices")
     if x.ndim and source.ndim and _slice_shape(source, dim) != _slice_shape(x, dim):
         raise RuntimeError(f"the slices of {list(source.shape)} and {list(x.shape)} along {dim} must have one shape")
-    positions = reshape(_positions(index, x, dim), [index.numel()])
+    positions = reshape(from_the_start(index, x, dim), [index.numel()])
     return _unlifted(x, name, [lifted(x), _stored(x, source), positions], key)
 
 

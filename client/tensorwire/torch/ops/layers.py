@@ -9,6 +9,7 @@ from torch import Tensor
 from tensorwire.core.sink import Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit, emit_large, make, reshape
+from tensorwire.torch.ops.indexing import from_the_start
 from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.ops.reductions import lifted
 from tensorwire.torch.promotion import working
@@ -125,8 +126,8 @@ def _cross_entropy_backward(g: Tensor, logits: Tensor, labels: Tensor, reduction
         share = emit("divide", share, emit("sum", counted, dtype=ours(wide)))
     weights = emit("where", counted, share, 0)
     classes = make("arange", held(logits), stop=Scalar(logits.shape[-1]))
-    outside = emit("where", emit("less", column, 0), logits.shape[-1], column)
-    chosen = emit("equal", emit("take", classes, emit("where", counted, outside, 0)), classes)
+    positions = reshape(from_the_start(labels, logits, -1), column.spec.shape)
+    chosen = emit("equal", emit("take", classes, emit("where", counted, positions, 0)), classes)
     likelihoods = emit("softmax", emit("where", counted, cast(read(logits), wide), 0))
     return wrap(cast(emit("multiply", emit("subtract", likelihoods, chosen), weights), logits.dtype))
 
