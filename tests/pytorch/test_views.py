@@ -15,12 +15,13 @@ def layout_of(x):
     return x.storage_offset(), [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
 
 
-def a_view(draw, x):
+def a_view(draw, x, computes):
     axis, other = (draw.randrange(x.ndim) if x.ndim else 0 for _ in range(2))
     size = x.shape[axis] if x.ndim else 1
     start, step, width = draw.randrange(size), draw.choice([1, 1, 2, 3]), draw.randint(1, size)
     order = draw.sample(range(x.ndim), x.ndim)
     factor = draw.choice([n for n in range(1, size + 1) if size % n == 0])
+    results = torch.neg, lambda x: x.maximum(x.flip(axis)), lambda x: x.contiguous(), lambda x: x.reshape(-1)
     return draw.choice(
         [
             lambda x: x[(slice(None),) * axis + (slice(start, start + width * step, step),)],
@@ -34,10 +35,7 @@ def a_view(draw, x):
             lambda x: x.view(torch.int32 if x.is_floating_point() else torch.float32),
             lambda x: x.clone(),
             lambda x: x.detach(),
-            lambda x: x.neg(),
-            lambda x: x.maximum(x.flip(axis)),
-            lambda x: x.contiguous(),
-            lambda x: x.reshape(-1),
+            *(results if computes else ()),
         ]
     )
 
@@ -59,8 +57,9 @@ def a_write(draw, x):
     )
 
 
+@pytest.mark.parametrize("computes", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_a_random_sequence_of_views_and_writes(seed):
+def test_a_random_sequence_of_views_and_writes(seed, computes):
     draw = random.Random(seed)
     root = torch.arange(draw.choice([60, 105, 120]), dtype=torch.float32).reshape(draw.choice([(3, -1), (5, -1, 3)]))
     pairs = [(root, root.to(DEVICE))]
@@ -70,7 +69,7 @@ def test_a_random_sequence_of_views_and_writes(seed):
             write = a_write(draw, near)
             write(near), write(far)
             continue
-        view = a_view(draw, near)
+        view = a_view(draw, near, computes)
         try:
             made = view(near)
         except (RuntimeError, IndexError):
@@ -78,7 +77,10 @@ def test_a_random_sequence_of_views_and_writes(seed):
         if made.numel():
             pairs.append((made, view(far)))
     for near, far in pairs:
-        assert layout_of(far) == layout_of(near)
+        if computes:
+            assert layout_of(far) == layout_of(near)
+        else:
+            assert (far.stride(), far.storage_offset()) == (near.stride(), near.storage_offset())
         same(far, near, rtol=0, atol=0)
 
 
