@@ -1,25 +1,32 @@
-"""Pooling. What our own kernels do not take (three axes, dilation, `ceil_mode`) gathers each window."""
+"""Pooling. Our kernels take two axes, so three are pooled in two passes, and `ceil_mode` pads first.
+
+Integers, dilation and uneven adaptive windows gather each window instead.
+"""
 
 import functools
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tensorwire.torch.emitting import emit, emit_all, reshape
 from tensorwire.torch.ops.images import batched
+from tensorwire.torch.promotion import working
 from tensorwire.torch.storage import wrap
-from tensorwire.torch.table import gradients_through, translates
+from tensorwire.torch.table import translates
 
-Sizes = tuple[int, ...]
+Sizes: TypeAlias = tuple[int, ...]
+Window: TypeAlias = dict[str, Sizes]
+_STILL = {"kernel_size": 1, "stride": 1, "padding": 0}  # along an axis that is not pooled
 
 
 def _each(sizes: Any, rank: int) -> Sizes:
     return tuple(sizes) * (rank // len(sizes))
 
 
-def _window(rank: int, kernel_size: Any, stride: Any, padding: Any) -> dict[str, Sizes]:
+def _window(rank: int, kernel_size: Any, stride: Any, padding: Any) -> Window:
     return {
         "kernel_size": _each(kernel_size, rank),
         "stride": _each(stride or kernel_size, rank),
@@ -27,18 +34,41 @@ def _window(rank: int, kernel_size: Any, stride: Any, padding: Any) -> dict[str,
     }
 
 
-def _taps(size: Any, window: dict[str, Sizes], dilation: Sizes, ceil_mode: bool) -> list[Tensor]:
+def _passes(window: Window) -> tuple[Window, Window]:
+    """For the last two of three axes, and then for the first, beside those two as one."""
+    return {k: v[1:] for k, v in window.items()}, {k: (v[0], _STILL[k]) for k, v in window.items()}
+
+
+def _count(length: int, span: int, step: int, margin: int, ceil_mode: bool) -> int:
+    """Of the windows along an axis."""
+    count = (length + 2 * margin - span + ceil_mode * (step - 1)) // step + 1
+    count -= ceil_mode and (count - 1) * step >= length + margin
+    if count < 1 or not 0 <= 2 * margin <= span:
+        raise RuntimeError(f"a window of {span} with a padding of {margin} does not fit a length of {length}")
+    return count
+
+
+def _overhang(size: Any, window: Window, ceil_mode: bool) -> Sizes:
+    """How far the last windows reach past the padding of an image, below it and to its right."""
+    axes = zip(size[-2:], *window.values())
+    return tuple(
+        max(0, (_count(n, span, step, margin, True) - 1) * step + span - n - 2 * margin) if ceil_mode else 0
+        for n, span, step, margin in axes
+    )
+
+
+def _extended(x: Tensor, overhang: Sizes, fill: float) -> Tensor:
+    return pad(x, (0, overhang[1], 0, overhang[0]), value=fill) if any(overhang) else x
+
+
+def _taps(size: Any, window: Window, dilation: Sizes, ceil_mode: bool) -> list[Tensor]:
     """For each axis, where each window's taps fall. They are worked out on the client."""
-    found = []
-    for length, taps, step, margin, gap in zip(size, *window.values(), dilation):
-        count = (length + 2 * margin - gap * (taps - 1) - 1 + ceil_mode * (step - 1)) // step + 1
-        count -= ceil_mode and (count - 1) * step >= length + margin
-        if count < 1 or not 0 <= 2 * margin <= gap * (taps - 1) + 1:
-            raise RuntimeError(f"a window of {taps} with a padding of {margin} does not fit a length of {length}")
-        found.append(
-            torch.arange(count, device="cpu")[:, None] * step - margin + torch.arange(taps, device="cpu") * gap
-        )
-    return found
+    return [
+        torch.arange(_count(length, gap * (taps - 1) + 1, step, margin, ceil_mode), device="cpu")[:, None] * step
+        + torch.arange(taps, device="cpu") * gap
+        - margin
+        for length, taps, step, margin, gap in zip(size, *window.values(), dilation)
+    ]
 
 
 def _flat(taps: list[Tensor], size: Any) -> tuple[Tensor, Tensor]:
@@ -52,7 +82,7 @@ def _flat(taps: list[Tensor], size: Any) -> tuple[Tensor, Tensor]:
     return positions.flatten(rank), inside.flatten(rank)
 
 
-def _largest(x: Tensor, taps: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _largest_gathered(x: Tensor, taps: list[Tensor]) -> tuple[Tensor, Tensor]:
     """A tap in the padding reads the window's first element again."""
     positions, inside = _flat(taps, x.shape[-len(taps) :])
     first = positions.gather(-1, inside.int().argmax(-1, keepdim=True))
@@ -61,11 +91,19 @@ def _largest(x: Tensor, taps: list[Tensor]) -> tuple[Tensor, Tensor]:
     return values[..., 0], positions.expand(*which.shape[:-1], -1).gather(-1, which)[..., 0]
 
 
-def _is_whole(x: Tensor, rank: int, window: dict[str, Sizes], dilation: Sizes, ceil_mode: bool) -> bool:
-    """Whether our kernel takes it."""
-    lengths = zip(x.shape[-rank:], *window.values())
-    is_even = not ceil_mode or all((n + 2 * margin - taps) % step == 0 for n, taps, step, margin in lengths)
-    return rank == 2 and x.is_floating_point() and is_even and max(dilation) == 1
+def _largest(x: Tensor, window: Window, ceil_mode: bool) -> tuple[Tensor, Tensor]:
+    if len(window["stride"]) == 3:
+        planes, depth = _passes(window)
+        values, within = _largest(x.flatten(-4, -3), planes, ceil_mode)
+        columns = *x.shape[:-2], math.prod(values.shape[-2:])
+        largest, chosen = _largest(values.reshape(columns), depth, ceil_mode)
+        within = within.reshape(columns).flatten(-2).gather(-1, chosen.flatten(-2)).reshape(chosen.shape)
+        indices = chosen // columns[-1] * math.prod(x.shape[-2:]) + within
+        return largest.unflatten(-1, values.shape[-2:]), indices.unflatten(-1, values.shape[-2:])
+    overhang = _overhang(x.shape, window, ceil_mode)
+    found = emit_all("max_pool2d", batched(_extended(x, overhang, -math.inf), 2), return_indices=True, **window)
+    values, indices = (wrap(reshape(each, each.spec.shape[-x.ndim :])) for each in found)
+    return values, indices - indices // (x.shape[-1] + overhang[1]) * overhang[1] if overhang[1] else indices
 
 
 def _max_pool(
@@ -78,10 +116,9 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     window, dilation = _window(rank, size, stride, padding), _each(dilation, rank)
-    if not _is_whole(x, rank, window, dilation, ceil_mode):
-        return _largest(x, _taps(x.shape[-rank:], window, dilation, ceil_mode))
-    found = emit_all("max_pool2d", batched(x, 2), return_indices=True, **window)
-    return [reshape(each, each.spec.shape[-x.ndim :]) for each in found]
+    if x.is_floating_point() and max(dilation) == 1:
+        return _largest(x, window, ceil_mode)
+    return _largest_gathered(x, _taps(x.shape[-rank:], window, dilation, ceil_mode))
 
 
 def _to_winners(rank: int, g: Tensor, x: Tensor, indices: Tensor) -> Tensor:
@@ -93,18 +130,46 @@ def _to_winners(rank: int, g: Tensor, x: Tensor, indices: Tensor) -> Tensor:
 def _max_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Any:
     size, stride, padding, dilation, ceil_mode, indices = options
     window = _window(rank, size, stride, padding)
-    if not _is_whole(x, rank, window, dilation, ceil_mode):
+    if rank == 3 or max(dilation) > 1 or any(_overhang(x.shape, window, ceil_mode)):
         return _to_winners(rank, g, x, indices)
     return reshape(emit("max_pool2d_backward", *(batched(each, 2) for each in (g, x, indices)), **window), x.shape)
 
 
 def _adaptive_max_pool(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
+    axes = list(zip(x.shape[-len(size) :], size))
+    if x.is_floating_point() and all(count and length % count == 0 for length, count in axes):
+        return _largest(x, _window(len(size), [length // count for length, count in axes], (), (0,)), False)
     taps = []
-    for length, count in zip(x.shape[-len(size) :], size):
+    for length, count in axes:
         windows = torch.arange(count, device="cpu")[:, None]
         starts, ends = windows * length // max(count, 1), -(-(windows + 1) * length // max(count, 1))
         taps.append(torch.minimum(starts + torch.arange(-(-length // max(count, 1)) + 1, device="cpu"), ends - 1))
-    return _largest(x, taps)
+    return _largest_gathered(x, taps)
+
+
+def _mean(x: Tensor, window: Window, ceil_mode: bool) -> Tensor:
+    """Each window's sum is divided by its full size."""
+    if len(window["stride"]) == 3:
+        planes, depth = _passes(window)
+        means = _mean(x.flatten(-4, -3), planes, ceil_mode)
+        columns = means.reshape(*x.shape[:-2], math.prod(means.shape[-2:]))
+        return torch.unflatten(_mean(columns, depth, ceil_mode), -1, means.shape[-2:])
+    found = emit("avg_pool2d", batched(_extended(x, _overhang(x.shape, window, ceil_mode), 0), 2), **window)
+    return wrap(reshape(found, found.spec.shape[-x.ndim :]))
+
+
+def _mean_backward(g: Tensor, shape: Any, window: Window, ceil_mode: bool, x: Tensor | None = None) -> Tensor:
+    """The kernel takes the input for its shape alone."""
+    if len(window["stride"]) == 3:
+        planes, depth = _passes(window)
+        columns = _mean_backward(g.flatten(-2), (*shape[:-2], math.prod(g.shape[-2:])), depth, ceil_mode)
+        g = columns.unflatten(-1, g.shape[-2:]).flatten(-4, -3)
+        return _mean_backward(g, (*g.shape[:-2], *shape[-2:]), planes, ceil_mode).reshape(shape)
+    below, beside = _overhang(shape, window, ceil_mode)
+    if x is None or below or beside:
+        x = g.new_zeros((*shape[:-2], shape[-2] + below, shape[-1] + beside))
+    found = wrap(reshape(emit("avg_pool2d_backward", batched(g, 2), batched(x, 2), **window), x.shape))
+    return found[..., : shape[-2], : shape[-1]].clone() if below or beside else found
 
 
 def _mean_window(
@@ -116,32 +181,39 @@ def _mean_window(
     ceil_mode: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
-) -> tuple[dict[str, Sizes], bool, bool, int | None, bool]:
+) -> tuple[Window, bool, Tensor | int | None]:
+    """The last is what divides each window's sum, unless that is its full size."""
     window = _window(rank, size, stride, padding)
-    is_plain = divisor is None and (counts_padding or not any(padding))
-    return window, ceil_mode, counts_padding, divisor, is_plain and _is_whole(x, rank, window, (1,), ceil_mode)
+    if divisor or not (ceil_mode or (any(padding) and not counts_padding)):
+        return window, ceil_mode, divisor
+    counts = torch.tensor(1, device="cpu")
+    taps = _taps(x.shape[-rank:], window, (1,) * rank, ceil_mode)
+    for along, length, margin in zip(taps, x.shape[-rank:], window["padding"]):
+        margin *= counts_padding
+        counts = counts[..., None] * ((along >= -margin) & (along < length + margin)).sum(-1)
+    return window, ceil_mode, None if counts.min() == math.prod(window["kernel_size"]) else counts.to(x.device)
 
 
 def _mean_pool(rank: int, x: Tensor, *options: Any) -> Tensor:
-    window, ceil_mode, counts_padding, divisor, is_whole = _mean_window(x, rank, *options)
-    if is_whole:
-        found = emit("avg_pool2d", batched(x, 2), **window)
-        return wrap(reshape(found, found.spec.shape[-x.ndim :]))
-    size = x.shape[-rank:]
-    taps = _taps(size, window, (1,) * rank, ceil_mode)
-    positions, inside = _flat(taps, size)
-    margins = window["padding"] if counts_padding else (0,) * rank
-    counted = _flat([along + m for along, m in zip(taps, margins)], [n + 2 * m for n, m in zip(size, margins)])[1]
-    spare = torch.nn.functional.pad(x.flatten(-rank), (0, 1))
-    total = spare[..., torch.where(inside, positions, math.prod(size))].sum(-1)
-    return total.div(divisor or counted.sum(-1).to(x.device), rounding_mode=None if x.is_floating_point() else "trunc")
+    window, ceil_mode, divisor = _mean_window(x, rank, *options)
+    full = math.prod(window["kernel_size"])
+    if not x.is_floating_point():
+        positions, inside = _flat(_taps(x.shape[-rank:], window, (1,) * rank, ceil_mode), x.shape[-rank:])
+        total = pad(x.flatten(-rank), (0, 1))[..., torch.where(inside, positions, math.prod(x.shape[-rank:]))].sum(-1)
+        return total.div(full if divisor is None else divisor, rounding_mode="trunc")
+    if rank == 2 and divisor is None:
+        return _mean(x, window, ceil_mode)
+    means = _mean(x.to(working(x.dtype)), window, ceil_mode)
+    return (means if divisor is None else means * full / divisor).to(x.dtype)
 
 
-def _mean_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Any:
-    window, *_, is_whole = _mean_window(x, rank, *options)
-    if is_whole:
-        return reshape(emit("avg_pool2d_backward", batched(g, 2), batched(x, 2), **window), x.shape)
-    return gradients_through(lambda x: _mean_pool(rank, x, *options), g, x)[0]
+def _mean_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Tensor:
+    window, ceil_mode, divisor = _mean_window(x, rank, *options)
+    if rank == 2 and divisor is None:
+        return _mean_backward(g, x.shape, window, ceil_mode, x)
+    g = g.to(working(x.dtype))
+    g = g if divisor is None else g * math.prod(window["kernel_size"]) / divisor
+    return _mean_backward(g, x.shape, window, ceil_mode, x if x.dtype is g.dtype else None).to(x.dtype)
 
 
 for _rank in 2, 3:
