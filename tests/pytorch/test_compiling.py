@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import tensorwire as tw
-from pytorch.beside import DEVICE, agree, same, trained
+from pytorch.beside import DEVICE, agree, ops_of, same, trained
 from pytorch.network import CLOSE, Network, sgd
 
 
@@ -143,3 +143,35 @@ def test_a_compiled_chunk_is_a_view_of_the_input(compile_):
         return whole, compiled(written, dynamic=True)(x[1:]), x
 
     agree(work, torch.arange(5.0))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_with_dropout_is_whole_and_draws_as_eagerly(compile_, dynamic):
+    def twice(x):
+        y = functional.scaled_dot_product_attention(x, x, functional.dropout(x), dropout_p=0.5)
+        return functional.scaled_dot_product_attention(y, x, x, dropout_p=0.25, is_causal=True)
+
+    def steps(fn):
+        torch.manual_seed(1)
+        results = [fn(x), fn(x)]  # so the first gradient is taken after other draws
+        return results, [torch.autograd.grad(y.square().sum(), x) for y in results]
+
+    x, compiled = torch.randn(2, 3, 10, 4, device=DEVICE, requires_grad=True), compile_(twice, dynamic=dynamic)
+    same(steps(compiled), steps(twice), **CLOSE)
+    with torch.autograd.graph.save_on_cpu():
+        same(steps(compiled), steps(twice), **CLOSE)
+    names = ops_of(lambda: steps(compiled))
+    assert names >= {"attention", "attention_backward"} and "softmax" not in names
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op")
+def test_a_checkpoint_in_a_compiled_graph_drops_the_same_attention_again(compile_):
+    def attended(value):
+        return functional.scaled_dot_product_attention(zeros, zeros, value, dropout_p=0.5)
+
+    zeros, value = torch.zeros(1, 8, 8, device=DEVICE), torch.eye(8, device=DEVICE)[None].requires_grad_()
+    weights = compile_(lambda value: checkpoint(attended, value, use_reentrant=False))(value)
+    weights.backward(value.detach())
+    same(value.grad, weights.detach().mT)
+    assert 0 < weights.count_nonzero() < 64

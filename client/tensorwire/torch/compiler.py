@@ -1,6 +1,7 @@
 """`torch.compile(backend="tensorwire")`. Each graph runs once into a recording, and is a program from then on."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from tensorwire.core.sink import Value
 from tensorwire.static.runner import Runner
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, recording, torch_errors
-from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu
-from tensorwire.torch.keys import KEYS
+from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu, keys_taken
+from tensorwire.torch.keys import KEYS, packed, unpacked
 from tensorwire.torch.layouts import Order
 from tensorwire.torch.storage import laid_out, read, whole_storage, wrap
 from tensorwire_shared.caches import Cache
@@ -46,17 +47,34 @@ class _Result(NamedTuple):
         return whole.new_empty(0, dtype=self.view[0]).set_(whole.untyped_storage(), *self.view[1:])
 
 
-def _results_of(outputs: Sequence[Any], inputs: Sequence[Any], aliases: Aliases) -> tuple[list[Value], list[Any]]:
-    """The values to compute, and the outputs with a `_Result` for each tensor."""
+class _Drawn(NamedTuple):
+    """A random key that a program gives, for the backward pass."""
+
+    number: int  # among its draws
+
+
+class _Key(NamedTuple):
+    """One that a program takes."""
+
+    seed: int
+    counter: int
+
+
+def _results_of(
+    graph: Graph, outputs: Sequence[Any], inputs: Sequence[Any], aliases: Aliases
+) -> tuple[list[Value], list[Any]]:
+    """The values to compute, and the outputs with a `_Result` or a `_Drawn` for each tensor."""
     values: list[Value] = []
     described = list(outputs)
     positions = {id(inputs[n].untyped_storage()): ~at for at, n in enumerate(aliases.inputs)}  # by storage
     for n, x in enumerate(outputs):
         if not isinstance(x, Tensor):
             continue
-        if not _is_remote(x):
+        if key := graph.packed_keys.get(x.untyped_storage()):
+            described[n] = _Drawn(graph.drawn.index(key))
+        elif not _is_remote(x):
             raise ProgramError("it gives a tensor on the CPU")
-        if n in aliases.results and not (x.is_conj() or x.is_neg()):
+        elif n in aliases.results and not (x.is_conj() or x.is_neg()):
             position = positions.setdefault(id(x.untyped_storage()), len(values))
             if position == len(values):
                 values.append(whole_storage(x))
@@ -69,33 +87,42 @@ def _results_of(outputs: Sequence[Any], inputs: Sequence[Any], aliases: Aliases)
 
 class _Program:
     def __init__(self, module: torch.fx.GraphModule, aliases: Aliases, args: Sequence[Any]) -> None:
-        """`args` has a value for each of the graph's tensors."""
+        """`args` has a value or a `_Key` for each of the graph's tensors."""
         if draws_on_cpu(module):
             raise ProgramError("it draws random numbers on the CPU")
         first = next((x for x in args if isinstance(x, Value)), None)
         self._session = session_of(first) if first else current_session()
         graph = Graph(self._session)
         inputs = [graph.new_parameter(x.spec) if isinstance(x, Value) else x for x in args]
+        keys = {n: graph.new_key() for n, x in enumerate(args) if type(x) is _Key}
         with setting(recording, graph):
-            given = [wrap(x) if isinstance(x, Value) else x for x in inputs]
-            values, self._outputs = _results_of(Interpreter(module, aliases).run(*given), given, aliases)
+            given = [
+                packed(keys[n]) if n in keys else wrap(x) if isinstance(x, Value) else x for n, x in enumerate(inputs)
+            ]
+            values, self._outputs = _results_of(graph, Interpreter(module, aliases).run(*given), given, aliases)
             results = list(map(graph.local, values))
         params = [*(x for x in inputs if isinstance(x, Value)), *graph.captured.values(), *graph.key]
+        params += itertools.chain(*keys.values())
+        self._keys = list(keys)
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
         self._runner, self._captured = Runner(graph.block(params, results)), list(graph.captured)
-        self._draws = graph.draws
+        self._draws = len(graph.drawn)
         self._orders: list[Order] = [None] * len(results)
         for n, x in enumerate(self._outputs):
             if type(x) is _Result and x.view is None:
                 self._orders[x.position] = aliases.orders.get(n)
 
     def __call__(self, args: Sequence[Any], viewed: list[Tensor]) -> list[Any]:
-        tensors = (self._run(args) if self._results else []) + viewed[::-1]
-        return [x.among(tensors) if type(x) is _Result else x for x in self._outputs]
+        seed, counter = KEYS.take(self._draws)
+        tensors = (self._run(args, seed, counter) if self._results else []) + viewed[::-1]
+        return [
+            x.among(tensors) if type(x) is _Result else packed((seed, counter + x.number)) if type(x) is _Drawn else x
+            for x in self._outputs
+        ]
 
-    def _run(self, args: Sequence[Any]) -> list[Tensor]:
+    def _run(self, args: Sequence[Any], seed: int, counter: int) -> list[Tensor]:
         operands: list[Any] = [x for x in args if isinstance(x, Value)]
-        operands += [*self._captured, *KEYS.take(self._draws)]
+        operands += [*self._captured, seed, counter, *(number for n in self._keys for number in args[n])]
         session = self._session
         with torch_errors():
             session.hand_over()
@@ -117,6 +144,7 @@ def _views_a_write(signature: Any) -> bool:
 def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: bool) -> Callable[[list[Any]], Any]:
     signature: Any = TracingContext.get().fw_metadata if is_forward else None
     aliases = Aliases(module, signature.num_forward if is_forward else 0, is_forward and _views_a_write(signature))
+    keys = keys_taken(module)
     programs: Cache[Hashable, _Program | str] = Cache(_MAX_PROGRAMS)  # or why there is none
     notice = functools.cache(lambda why: warn(f"a compiled graph runs op by op, because {why}"))
 
@@ -125,7 +153,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
             return "it takes a tensor on the CPU"
         if not all(_is_whole(given[n]) for n in aliases.inputs):
             return "it depends on the strides of a view that it takes"
-        key: Any = tuple([(x.owner, x.spec) if isinstance(x, Value) else (type(x), x) for x in args])
+        key: Any = tuple([(x.owner, x.spec) if isinstance(x, Value) else (type(x), type(x) is _Key or x) for x in args])
         if (found := programs.get(key)) is None:
             try:
                 found = programs.put(key, _Program(module, aliases, args))
@@ -135,6 +163,8 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
 
     def call(given: list[Any]) -> Any:
         args = [read(x) if _is_remote(x) else x for x in given]
+        for n in keys:
+            args[n] = _Key(*unpacked(given[n]))
         program = program_for(given, args)
         if isinstance(program, str):
             notice(program)

@@ -32,8 +32,12 @@ class Graph(Recording):
         self.places: Sequence[Any] = [None] if session is None else session.places
         self.constants: dict[int, Any] = {}
         self.captured: dict[Value, Value] = {}  # each with its parameter
-        self.key = self.new_parameter(_INT), self.new_parameter(_INT)
-        self.draws = 0
+        self.key = self.new_key()
+        self.drawn: list[tuple[Value, Value]] = []
+        self.packed_keys: dict[torch.UntypedStorage, tuple[Value, Value]] = {}
+
+    def new_key(self) -> tuple[Value, Value]:
+        return self.new_parameter(_INT), self.new_parameter(_INT)
 
     def local(self, x: Any) -> Any:
         if type(x) is not Remote:
@@ -55,8 +59,8 @@ class Graph(Recording):
         return super().draft(name, list(map(self.local, operands)), attrs, place)
 
     def next_key(self) -> tuple[Value, Value]:
-        self.draws += 1
-        return self.key[0], emit("add", self.key[1], self.draws - 1)
+        self.drawn.append((self.key[0], emit("add", self.key[1], len(self.drawn))))
+        return self.drawn[-1]
 
 
 recording: ContextVar[Graph | None] = ContextVar("recording", default=None)

@@ -26,8 +26,15 @@ def draws_on_cpu(module: GraphModule) -> bool:
     draws = [
         node for node in module.graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     ]
-    results = pytree.tree_leaves([node.meta.get("val") for node in draws])
-    return any(isinstance(x, Tensor) and x.device.type == "cpu" for x in results)
+    firsts = [pytree.tree_leaves(node.meta.get("val"))[0] for node in draws]  # a later result may be a key
+    return any(isinstance(x, Tensor) and x.device.type == "cpu" for x in firsts)
+
+
+def keys_taken(module: GraphModule) -> list[int]:
+    """The positions of the inputs that are random keys, which a forward graph has drawn."""
+    uses = module.graph.find_nodes(op="call_function", target=torch.ops.tensorwire.attention_backward.default)
+    keys = {_memory_of(node.args[8]) for node in uses} - {None}
+    return [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if _memory_of(node) in keys]
 
 
 def _state_holder(args: Any, kwargs: Any) -> Any:

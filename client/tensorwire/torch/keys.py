@@ -1,6 +1,7 @@
 """The state of the device's random numbers. It is the process's, as a GPU's is, so seeding needs no session."""
 
 import threading
+from typing import Any
 
 import torch
 
@@ -29,3 +30,17 @@ def next_key(generator: torch.Generator | None = None) -> tuple[Operand, Operand
         return int(torch.randint(2**63 - 1, (), generator=generator, device="cpu")), 0
     graph = recording.get()
     return KEYS.take(1) if graph is None else graph.next_key()
+
+
+def packed(key: tuple[Any, Any]) -> torch.Tensor:
+    """A key as a CPU tensor, which autograd can keep for a backward pass. In a recording its numbers are not known."""
+    if (graph := recording.get()) is None:
+        return torch.tensor(key, device="cpu")
+    x = torch.empty(2, dtype=torch.int64, device="cpu")
+    graph.packed_keys[x.untyped_storage()] = key
+    return x
+
+
+def unpacked(x: torch.Tensor) -> Any:
+    graph = recording.get()
+    return tuple(x.tolist()) if graph is None else graph.packed_keys[x.untyped_storage()]

@@ -44,7 +44,7 @@ def export(
     exported = torch.export.export(module, *_untied((args, kwargs)), dynamic_shapes=unnamed)
     paths = _input_paths(module, args, kwargs)
     symbols = _symbols(exported, paths, _by_name(dynamic_shapes, paths))
-    exported = exported.run_decompositions(_decompositions(exported))
+    exported = exported.run_decompositions(_decompositions())
     program = Program()
     with entering(None), program_guard(program):
         inputs = _inputs(exported, program, paths, symbols)
@@ -112,15 +112,14 @@ def _symbols(exported: ExportedProgram, paths: list[_Path], dynamic_shapes: Any)
     return symbols
 
 
-def _decompositions(exported: ExportedProgram) -> Any:
-    """PyTorch takes apart all but the ops that the device runs whole. Attention would keep one seed for its dropout."""
-    attention = aten.scaled_dot_product_attention.default
-    calls = exported.graph.find_nodes(op="call_function", target=attention)
-    drops = any(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p") for node in calls)
+def _decompositions() -> Any:
+    """PyTorch takes apart all but the ops that the device runs whole."""
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     kept = {op for op in table if op in RULES or (is_translated(op) and not (op._schema.is_mutable or op.is_view))}
     kept -= {aten.native_batch_norm.default}  # it writes, although its schema does not say so
-    return {op: rule for op, rule in table.items() if op not in kept and (drops or op is not attention)}
+    return {
+        op: rule for op, rule in table.items() if op not in kept and op is not aten.scaled_dot_product_attention.default
+    }
 
 
 def _inputs(exported: ExportedProgram, program: Program, paths: list[_Path], symbols: Symbols) -> dict[Any, Any]:

@@ -84,7 +84,9 @@ def _at(op: Callable[..., Any], leaves: Sequence[Any], structure: Any, sample: d
         given = op(*args, **kwargs)
         values: list[Value | None] = [x if x is None else read(x) for x in pytree.tree_leaves(given)]
     results = [None if value is None else value.id for value in values]
-    return Sketch(prune(graph.ops, [id for id in results if id is not None])[0], graph.constants, results, graph.draws)
+    return Sketch(
+        prune(graph.ops, [id for id in results if id is not None])[0], graph.constants, results, len(graph.drawn)
+    )
 
 
 def _same(items: Sequence[Any]) -> Any:

@@ -9,21 +9,28 @@ from torch import Tensor
 from tensorwire.core.sink import Value
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import emit_all
-from tensorwire.torch.keys import KEYS
+from tensorwire.torch.keys import next_key, packed, unpacked
 from tensorwire.torch.layouts import like_first, order_in_memory
 from tensorwire.torch.ops.linalg import check_dtypes
 from tensorwire.torch.promotion import working
 from tensorwire.torch.storage import cast, laid_out, read, wrap
 from tensorwire.torch.table import ATEN, OWN, is_transformed
 
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, int[] seed"
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
 _OPTIONS = "float dropout_p, bool is_causal, float scale, bool enable_gqa"
 _NAMES = "dropout_p", "is_causal", "scale", "enable_gqa"
 OWN.define(f"attention({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)")
-OWN.define(f"attention_backward(bool[] wanted, Tensor g, Tensor out, Tensor lse, {_INPUTS}, {_OPTIONS}) -> Tensor[]")
+OWN.define(
+    f"attention_with_dropout({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",  # the last is its random key
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+OWN.define(
+    f"attention_backward(bool[] wanted, Tensor g, Tensor out, Tensor lse, {_INPUTS}, Tensor? seed, {_OPTIONS})"
+    " -> Tensor[]"
+)
 
 
-def _issue(name: str, tensors: Any, seed: list[int], options: Any, **attrs: Any) -> list[Value]:
+def _issue(name: str, tensors: Any, seed: Any, options: Any, **attrs: Any) -> list[Value]:
     return emit_all(name, *[read(x) for x in tensors if x is not None], *seed, **dict(zip(_NAMES, options)), **attrs)
 
 
@@ -32,14 +39,20 @@ def _sets_layout(query: Tensor) -> bool:
     return query.ndim == 4 and query.stride(-1) == 1
 
 
-def _attention(*args: Any) -> tuple[Tensor, ...]:
-    out, logsumexp = _issue("attention", args[:4], args[4], args[5:], return_logsumexp=True)
+def _attention(*args: Any, seed: Any = ()) -> tuple[Tensor, ...]:
+    out, logsumexp = _issue("attention", args[:4], seed, args[4:], return_logsumexp=True)
     order = like_first(out.spec.shape, args) if _sets_layout(args[0]) else None
     return laid_out(out, order), wrap(logsumexp)
 
 
+def _with_dropout(*args: Any) -> tuple[Tensor, ...]:
+    seed = next_key()
+    return *_attention(*args, seed=seed), packed(seed)
+
+
 def _attention_backward(wanted: list[bool], *args: Any) -> list[Tensor]:
-    found = _issue("attention_backward", args[:7], args[7], args[8:], gradients=tuple(wanted))
+    seed = () if args[7] is None else unpacked(args[7])
+    found = _issue("attention_backward", args[:7], seed, args[8:], gradients=tuple(wanted))
     return [wrap(cast(g, x.dtype)) for g, x in zip(found, _chosen(args[3:7], wanted))]
 
 
@@ -57,6 +70,14 @@ def _shapes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tens
     return out, query.new_empty(rows, dtype=working(query.dtype))
 
 
+def _shapes_with_dropout(*args: Any) -> tuple[Tensor, ...]:
+    return *_shapes(*args), torch.empty(2, dtype=torch.int64, device="cpu")
+
+
+def _gradient_shapes(wanted: list[bool], *args: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _chosen(args[3:7], wanted)]
+
+
 def _in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, is_causal: bool, **options: Any) -> Any:
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
@@ -64,20 +85,20 @@ def _in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, is
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*output, *inputs[:4])
+    ctx.save_for_backward(*output[:2], *inputs[:4], *output[2:] or [None])
     ctx.options = inputs[4:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, g: Tensor | None, unused: None) -> Any:
-    (out, logsumexp, *inputs), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
-    _, dropout_p, is_causal, scale, enable_gqa = ctx.options
+def _gradients(ctx: Any, g: Tensor | None, *unused: None) -> Any:
+    (out, logsumexp, *inputs, seed), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
+    dropout_p, is_causal, scale, enable_gqa = ctx.options
     if g is None:
         return (None,) * len(ctx.needs_input_grad)
     is_recorded = torch.is_grad_enabled()
     if not (is_recorded or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(g)):
-        found = torch.ops.tensorwire.attention_backward(wanted, g, out, logsumexp, *inputs, *ctx.options)
+        found = torch.ops.tensorwire.attention_backward(wanted, g, out, logsumexp, *inputs, seed, *ctx.options)
     elif dropout_p:
         raise NotImplementedError(
             "attention with dropout has no second derivative, and no batched one, on the tensorwire device"
@@ -93,9 +114,12 @@ def _gradients(ctx: Any, g: Tensor | None, unused: None) -> Any:
 
 OWN.impl("attention", _attention, backend.KEY)
 OWN.impl("attention", _shapes, "Meta")
+OWN.impl("attention_with_dropout", _with_dropout, backend.KEY)
 OWN.impl("attention_backward", _attention_backward, backend.KEY)
-OWN.impl("attention_backward", lambda wanted, *args: [x.new_empty(x.shape) for x in _chosen(args[3:7], wanted)], "Meta")
-torch.library.register_autograd("tensorwire::attention", _gradients, setup_context=_keep, lib=OWN)
+torch.library.register_fake("tensorwire::attention_with_dropout", _shapes_with_dropout, lib=OWN)
+torch.library.register_fake("tensorwire::attention_backward", _gradient_shapes, lib=OWN)
+for _name in "attention", "attention_with_dropout":
+    torch.library.register_autograd(f"tensorwire::{_name}", _gradients, setup_context=_keep, lib=OWN)
 
 
 def _scaled_dot_product_attention(
@@ -109,15 +133,13 @@ def _scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """A compiled graph would keep the seed that it was traced with, so there dropout is an op of its own."""
     check_dtypes(query, key, value)
     is_empty = 0 in (query.numel(), key.numel(), value.numel())
-    if is_empty or is_transformed() or (dropout_p and torch.compiler.is_compiling()):
+    if is_empty or is_transformed():
         return _in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    seed = KEYS.take(1) if dropout_p else ()
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    out, _ = torch.ops.tensorwire.attention(query, key, value, attn_mask, seed, dropout_p, is_causal, scale, enable_gqa)
-    return out
+    whole = torch.ops.tensorwire.attention_with_dropout if dropout_p else torch.ops.tensorwire.attention
+    return whole(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)[0]
 
 
 for _key in backend.KEY, f"Autograd{backend.KEY}":
