@@ -39,6 +39,10 @@ class Load(NamedTuple):
     ranges: tuple[tuple[int, int, int], ...]
 
 
+class Told(NamedTuple):
+    id: int  # the user knows of the failures that began before it
+
+
 class Get(NamedTuple):
     ticket: int
     id: int
@@ -135,6 +139,9 @@ class Failure(NamedTuple):
     message: str
 
 
+SKIPPED = "skipped"  # the code of a write that left its old value, for a failure that the user was told of
+
+
 class Reply(NamedTuple):
     number: int
     following: int  # bytes of tensor data
@@ -144,7 +151,7 @@ class Reply(NamedTuple):
 
 _AboutTheSession: TypeAlias = Get | Describe | Sync | Stats | Usage | Profile | Ping
 Query: TypeAlias = _AboutTheSession | Publish | Lookup | Unpack | Unpublish | Published | Open | Save | Cached | Serve
-Control: TypeAlias = Put | Define | Load | Query
+Control: TypeAlias = Put | Define | Load | Told | Query
 
 _NAMES: dict[type[Control], str] = {
     Put: "put",
@@ -161,6 +168,7 @@ _NAMES: dict[type[Control], str] = {
     Unpublish: "unpublish",
     Published: "published",
     Load: "load",
+    Told: "told",
     Open: "open",
     Save: "save",
     Serve: "serve",

@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
+import tensorwire as tw
 from pytorch.beside import DEVICE, agree
+from surviving.harness import endless, interrupted, state_of
 
 
 def test_an_error_in_a_hook_or_a_recomputation_is_raised():
@@ -77,3 +79,34 @@ def test_an_optimiser_goes_on_after_its_first_step_has_failed(options, recwarn):
 
     agree(work, nn.Embedding(4, 3), rtol=1e-5, atol=0)
     assert "starts afresh" in str(recwarn.pop(RuntimeWarning).message)
+
+
+def test_an_update_by_hand_that_an_old_failure_skips_is_warned_of():
+    w = torch.ones(3, device=DEVICE)
+    momentum = w[torch.tensor([0, 1, 7], device=DEVICE)].clone()
+    with pytest.raises(IndexError):
+        w.cpu()
+    for update in w.sub_, w[:].add_, lambda x: torch._foreach_sub_([w], [x]):
+        update(momentum.mul_(0.9))
+        with pytest.warns(RuntimeWarning, match="test_failures.py.* changed nothing"):
+            assert w.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.RMSprop])
+def test_an_optimiser_goes_on_after_its_first_step_was_cancelled(server, session, kind):
+    def step():
+        optimiser.zero_grad()
+        w.sum().backward()
+        optimiser.step()
+
+    w = torch.ones(3, device=DEVICE, requires_grad=True)
+    optimiser = kind([w], 0.1, momentum=0.9)
+    tw.synchronize()
+    never = endless()
+    step()
+    with interrupted(lambda: state_of(server, session.id) == "busy"):
+        never.item()
+    assert w.tolist() == [1, 1, 1]
+    with pytest.warns(RuntimeWarning, match="starts afresh"):
+        step()
+    assert w.max().item() < 0.91

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import warnings
 
 import pytest
 
@@ -121,3 +122,27 @@ def test_the_sync_variable_raises_on_the_line_itself(server, monkeypatch):
             with pytest.raises(IndexError):
                 w[positions] = 0
         assert w.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tw.jit])
+def test_a_write_that_an_old_failure_skips_is_warned_of(any_session, wrap):
+    w, momentum = tw.ones(3, "float64"), failed()
+
+    @wrap
+    def step(w, momentum):
+        w -= 0.1 * momentum
+
+    with warnings.catch_warnings(action="error"):
+        step(w, momentum)
+        with pytest.raises(IndexError):  # which accounts for that write
+            tw.synchronize()
+        w += 1
+        momentum *= 0.9  # reading it raises
+        assert w.tolist() == [2, 2, 2]
+    step(w, momentum)
+    with pytest.warns(RuntimeWarning, match=r"write at .*test_deferred_errors.py:\d+ changed nothing.*index 7"):
+        assert w.tolist() == [2, 2, 2]
+    step(w, momentum)
+    tw.arange(3) ** tw.asarray(-1)
+    with pytest.raises(ValueError, match=r"pow[^;]*$"):  # a new error comes first, and alone
+        tw.synchronize()

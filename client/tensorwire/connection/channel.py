@@ -33,7 +33,7 @@ from tensorwire_shared.errors import (
     TensorwireError,
     UnsupportedError,
 )
-from tensorwire_shared.instructions import Encoded, Failure, Reply
+from tensorwire_shared.instructions import Encoded, Failure, Reply, Told, encode
 from tensorwire_shared.limits import MAX_HEADER_BYTES, MAX_UNACKNOWLEDGED, MIB
 
 _MAX_UNACKNOWLEDGED_BYTES = 128 * MIB
@@ -51,6 +51,8 @@ cancel_listeners: list[Callable[[], None]] = []  # told when any session's queue
 
 
 class Channel:
+    setbacks = 0  # the errors raised and the cancels, in any session
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -58,7 +60,7 @@ class Channel:
         transport: str,
         lease: float,
         server_exited: Callable[[], bool],
-        resumes: bool,
+        features: frozenset[str],
     ) -> None:
         self.queue: list[Encoded] = []
         self.sites: list[Site] = []
@@ -73,7 +75,7 @@ class Channel:
         self.sealed = 0
         self.cached: set[bytes] = set()  # the keys of the uploads that the server is thought to have kept
         self.has_missed = False  # one of those was not there
-        self._resumes = resumes
+        self._resumes, self._reports_skips = "resume" in features, "told" in features
         self._agreed = 1  # the last connection on which it is known what the server lacks
         self._beaten, self._next_proof = time.time(), 0.0  # by the clock that goes on while the machine sleeps
         self._endpoint, self._path, self._server_exited = endpoint, path, server_exited
@@ -233,6 +235,7 @@ class Channel:
     def cancel(self) -> None:
         """Cancel everything issued so far. If the request is lost, the next link or heartbeat carries the same word."""
         self._cancelled = next(self.ids)
+        self.note_setback()
         for listener in cancel_listeners:
             listener()
 
@@ -242,6 +245,12 @@ class Channel:
 
         if self.dead is None:
             in_background(request).acquire(timeout=0.3)
+
+    def note_setback(self) -> None:
+        """The user is told of what has failed so far, and will take later writes to work unless told otherwise."""
+        Channel.setbacks += 1
+        if self._reports_skips:
+            self.queue.append(encode(Told(next(self.ids))))
 
     def _deliver_cancel(self, endpoint: Endpoint) -> None:
         if (through := self._cancelled) > self._cancel_delivered:

@@ -33,7 +33,7 @@ from tensorwire_shared.errors import (
     UnsupportedError,
     from_code,
 )
-from tensorwire_shared.instructions import Control, Describe, Encoded, Failure, Query, Sync, encode, encode_op
+from tensorwire_shared.instructions import SKIPPED, Control, Describe, Encoded, Failure, Query, Sync, encode, encode_op
 from tensorwire_shared.limits import MIB
 from tensorwire_shared.places import Place, missing_place
 from tensorwire_shared.specs import Spec, spec_from_wire
@@ -116,8 +116,6 @@ def _signalled(signals: SimpleQueue[None], seconds: float) -> bool:
 class Session(Sink):
     """Made by `connect`. As a context manager it closes itself."""
 
-    errors_raised = 0  # of those that a server reported, in any session
-
     def __init__(self, route: Route, transport: str, lease: float | None = None) -> None:
         super().__init__()
         self.endpoint, self.server, self.tunnel = endpoint, server, _ = route
@@ -135,12 +133,7 @@ class Session(Sink):
             self._path = f"/v1/sessions/{self.id}"
             try:
                 self.channel = Channel(
-                    endpoint,
-                    self._path,
-                    transport,
-                    info["lease"],
-                    server.exited if server else bool,
-                    "resume" in self.features,
+                    endpoint, self._path, transport, info["lease"], server.exited if server else bool, self.features
                 )
             except Exception:
                 self._delete()
@@ -312,12 +305,15 @@ class Session(Sink):
     def _raise_deferred(self) -> None:
         failures = self.channel.failures[:]
         del self.channel.failures[: len(failures)]
+        if errors := [(failure, count) for failure, count in failures if failure.code != SKIPPED]:
+            raise self._error(errors[0][0], others=sum(count for _, count in errors) - 1)
         if failures:
-            first, _ = failures[0]
-            raise self._error(first, others=sum(count for _, count in failures) - 1)
+            origin, _, cause = failures[0][0]
+            write = f"the write at {site}" if (site := self.channel.failed_at.get(origin)) else "a write"
+            warn(f"{write} changed nothing, as it uses a tensor that failed earlier ({cause}); make that tensor afresh")
 
     def _error(self, failure: Failure, others: int = 0) -> TensorwireError:
-        Session.errors_raised += 1
+        self.channel.note_setback()
         origin, code, message = failure
         if site := self.channel.failed_at.get(origin):
             message += f" (issued at {site})"

@@ -1,4 +1,4 @@
-"""After an error, an optimiser's state may be a copy of a gradient that failed. Each later update would fail unseen."""
+"""After an error or Ctrl-C, an optimiser's state may have failed. Each later update would then be skipped."""
 
 import weakref
 from typing import Any
@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.optim import optimizer
 from torch.utils import _pytree as pytree
 
+from tensorwire.connection.channel import Channel
 from tensorwire.connection.sites import warn
-from tensorwire.core.session import Remote, Session
+from tensorwire.core.session import Remote
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import torch_errors
 from tensorwire.torch.storage import held, unturned
 
-_looked_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the count of errors at that time
+_looked_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the count of setbacks at that time
 
 
 def _values_in(state: Any) -> list[Remote]:
@@ -23,8 +24,8 @@ def _values_in(state: Any) -> list[Remote]:
 
 
 def _drop_failed_state(optimiser: optimizer.Optimizer, *ignored: Any) -> None:
-    """It waits, but only in the first step after an error."""
-    if _looked_at.get(optimiser, 0) == Session.errors_raised:
+    """It waits, but only in the first step after an error or Ctrl-C."""
+    if _looked_at.get(optimiser, 0) == Channel.setbacks:
         return
     values = {parameter: _values_in(state) for parameter, state in optimiser.state.items()}
     every, failed = [value for each in values.values() for value in each], set()
@@ -34,7 +35,7 @@ def _drop_failed_state(optimiser: optimizer.Optimizer, *ignored: Any) -> None:
     for parameter, each in values.items():
         if failed.intersection(each):
             del optimiser.state[parameter]
-    _looked_at[optimiser] = Session.errors_raised
+    _looked_at[optimiser] = Channel.setbacks
     if failed:
         warn("an optimiser's state for some parameters came from a step that failed, so it starts afresh for those")
 

@@ -45,6 +45,7 @@ def info_for(request: Request) -> dict[str, Any]:
         "features": [
             "resume",
             "serve",
+            "told",
             *["files"] * bool(user.home),
             *["cache"] * bool(user.home and user.home.cache_limit),
         ],

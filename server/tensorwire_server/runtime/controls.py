@@ -28,6 +28,7 @@ from tensorwire_shared.instructions import (
     Serve,
     Stats,
     Sync,
+    Told,
     Unpack,
     Unpublish,
     Usage,
@@ -44,6 +45,9 @@ def run(table: Table, encoded: Any) -> None:
     kind = instructions.kind_of(encoded)
     if kind is None:
         table.fail(ProtocolError(f"{brief(encoded)} is not an instruction"), ())
+        return
+    if kind is Told:
+        table.told = encoded[1]
         return
     id, handler, outcome = encoded[1], _HANDLERS[kind], table.outcome
     is_query = kind not in (Put, Define, Load)

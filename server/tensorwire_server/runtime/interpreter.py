@@ -13,7 +13,7 @@ from tensorwire_server.backends.checks import DeferredChecks
 from tensorwire_server.compile.plans import Plan
 from tensorwire_server.runtime import controls, exchanges
 from tensorwire_server.runtime.accounts import Account, Pool, Tab
-from tensorwire_server.runtime.executor import Executor, can_overwrite
+from tensorwire_server.runtime.executor import Executor, Inherited, can_overwrite
 from tensorwire_server.runtime.lookahead import is_last_op, releases_after
 from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored, number_cell
 from tensorwire_server.runtime.pending import Promised, spec_in
@@ -165,6 +165,8 @@ class Interpreter(Table):
             self.cells.update(zip(op.outputs, results))
         except Exception as error:
             self.fail(error, op.outputs)
+            if isinstance(error, Inherited):
+                self.note_skipped(op, error.failure)
             released = releases_after(instructions, position)
             for out, old in zip(op.outputs[::-1], op.replaces[::-1]):
                 if old in self.cells:

@@ -14,7 +14,7 @@ from tensorwire_server.runtime.pending import Pending
 from tensorwire_server.runtime.shelves import Shelf
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import CancelledError, LimitError, NotFoundError, OutOfMemoryError, brief
-from tensorwire_shared.instructions import Failure
+from tensorwire_shared.instructions import SKIPPED, Failure, Op
 from tensorwire_shared.limits import MAX_TENSORS
 from tensorwire_shared.places import CPU
 
@@ -27,6 +27,7 @@ class Outcome:
     """What a batch has to tell the client."""
 
     failures: list[Failure] = field(default_factory=list)
+    skipped: Failure | None = None  # the first such write
     results: list[Any] = field(default_factory=list)  # (Failure, None) or (None, value), one for each query
     downloads: list[Cell] = field(default_factory=list)  # their data follows the header
     inline_bytes: int = 0
@@ -38,6 +39,7 @@ class Table:
         self.executor, self.shelf = executor, shelf
         self.cells: dict[int, Cell] = {}
         self.outcome = Outcome()
+        self.told = -1  # the user knows of the failures that began before this id
         self.plans: Cache[Any, Plan] = Cache(MAX_PLANS)
         self.pending = Pending(executor, self.cells, self.plans, self._failed)
         self.doubts = Doubts(executor, self.cells, self.pending.finish, self._failed)
@@ -84,6 +86,12 @@ class Table:
         failed = self._failed(error, outputs[0] if outputs else None)
         if len(self.cells) < 2 * MAX_TENSORS:  # past that, the ids are left unknown
             self.cells.update(zip(outputs, itertools.repeat(failed)))
+
+    def note_skipped(self, write: Op, failure: Failure) -> None:
+        """No later read shows that a write left a good value as it was, and its operand's failure is old news."""
+        is_known = failure.origin is not None and failure.origin < self.told
+        if is_known and any(type(self.cells.get(old)) is not Cell for old in write.replaces):
+            self.outcome.skipped = self.outcome.skipped or Failure(write.outputs[0], SKIPPED, failure.message)
 
     def _failed(self, error: Exception, origin: int | None) -> Cell:
         failure = self.failure(error, origin)

@@ -279,7 +279,8 @@ class Session:
             cancelled = (None, CancelledError.code, "cancelled"), None
             outcome.results, outcome.downloads = [cancelled] * len(outcome.results), []
         failures, downloads, results = outcome.failures, outcome.downloads, outcome.results
-        failed = (failures[0], [failure.origin for failure in failures[1:32]]) if failures else None
+        first = failures[0] if failures else outcome.skipped
+        failed = (first, [failure.origin for failure in failures[1:32]]) if first else None
         following = max(0, sum([cell.spec.nbytes for cell in downloads]) - skipped) if downloads else 0
         connection.send(wire.frame(wire.pack(Reply(number, following, failed, results))))
         for cell in downloads:
