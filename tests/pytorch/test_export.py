@@ -1,5 +1,6 @@
 """Modules as programs, against PyTorch at sizes other than the example's."""
 
+import functools
 import math
 
 import numpy as np
@@ -195,3 +196,12 @@ def test_torchs_own_transformer_layer_can_batch():
     tw.static.unserve("layer")
     x = torch.rand(1, 3, 4)
     torch.testing.assert_close(torch.tensor(tw.static.Executor().run(program, {"x": x}, ["output"])[0]), layer(x))
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d, functools.partial(F.avg_pool2d, count_include_pad=False)])
+@pytest.mark.parametrize("window", [(3, 2, 0), (3, 2, 1), (2, 8, 0)])
+def test_pooling_with_ceil_mode_takes_any_width(session, pool, window):
+    module = Of(lambda x: pool(x, *window, ceil_mode=True))
+    program = export(module, torch.randn(1, 2, 12, 34), dynamic_shapes={"x": {3: "width"}})
+    for width in 33, 34, 41, 50:  # PyTorch refuses other remainders for the stride of 8
+        check(program, module, x=torch.randn(1, 2, 12, width))

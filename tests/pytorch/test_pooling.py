@@ -66,3 +66,9 @@ def test_adaptive_maxima():
 def test_the_whole_kernels_are_reached(name, options, expected):
     x = torch.randn(2, 4, 8, 8, device=DEVICE)
     assert ops_of(lambda: with_gradient(getattr(functional, name), **options)(x)) >= set(expected.split())
+
+
+def test_the_last_nan_of_a_gathered_window_wins():
+    x = torch.tensor([[[torch.nan, torch.nan, torch.nan, 2, 3]]])
+    agree(with_gradient(functional.adaptive_max_pool1d, output_size=2, return_indices=True), x)
+    agree(with_gradient(functional.max_pool1d, kernel_size=2, dilation=2, return_indices=True), x)

@@ -127,17 +127,23 @@ class _Merger:
         return _same(values)
 
     def _formula(self, numbers: list[int]) -> Any:
-        """One of the sizes or, failing that, a multiple of one plus a constant."""
+        """One of the sizes or, failing that, a multiple of one plus a constant.
+
+        The least multiple is taken, since a size that was divided by a stride may fit the samples by chance.
+        """
         for size, at_samples in self._sizes:
             if at_samples == numbers:
                 return size
+        fits = []
         for size, at_samples in self._sizes:
             points = sorted(set(zip(at_samples, numbers)))
             (x, y), (last_x, last_y) = points[0], points[-1]
             slope = (last_y - y) // (last_x - x or 1)
             if len(points) > 2 and all(b == y + slope * (a - x) for a, b in points):
-                return slope * (size - x) + y
-        raise _Unlike
+                fits.append((abs(slope), slope * (size - x) + y))
+        if not fits:
+            raise _Unlike
+        return min(fits, key=lambda fit: fit[0])[1]
 
 
 def _products(shapes: Sequence[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tensorwire.torch.emitting import emit, emit_all, reshape
+from tensorwire.torch.emitting import emit, emit_all, recording, reshape
 from tensorwire.torch.ops.images import batched
 from tensorwire.torch.promotion import working
 from tensorwire.torch.storage import wrap
@@ -34,9 +34,11 @@ def _window(rank: int, kernel_size: Any, stride: Any, padding: Any) -> Window:
     }
 
 
-def _passes(window: Window) -> tuple[Window, Window]:
+def _passes(window: Window, overhang: Sizes) -> tuple[tuple[Window, Sizes], tuple[Window, Sizes]]:
     """For the last two of three axes, and then for the first, beside those two as one."""
-    return {k: v[1:] for k, v in window.items()}, {k: (v[0], _STILL[k]) for k, v in window.items()}
+    planes: Window = {name: sizes[1:] for name, sizes in window.items()}
+    depth: Window = {name: (sizes[0], _STILL[name]) for name, sizes in window.items()}
+    return (planes, overhang[1:]), (depth, (overhang[0], 0))
 
 
 def _count(length: int, span: int, step: int, margin: int, ceil_mode: bool) -> int:
@@ -48,13 +50,15 @@ def _count(length: int, span: int, step: int, margin: int, ceil_mode: bool) -> i
     return count
 
 
-def _overhang(size: Any, window: Window, ceil_mode: bool) -> Sizes:
-    """How far the last windows reach past the padding of an image, below it and to its right."""
-    axes = zip(size[-2:], *window.values())
-    return tuple(
-        max(0, (_count(n, span, step, margin, True) - 1) * step + span - n - 2 * margin) if ceil_mode else 0
-        for n, span, step, margin in axes
-    )
+def _overhang(x: Tensor, window: Window, ceil_mode: bool) -> Sizes:
+    """For each axis, the further padding at its end that stands for `ceil_mode`."""
+    axes = list(zip(x.shape[-len(window["stride"]) :], *window.values()))
+    if not ceil_mode:
+        return (0,) * len(axes)
+    is_exported = (graph := recording.get()) is not None and graph.session is None  # so any size must do
+    if not is_exported and all((length + 2 * margin - span) % step == 0 for length, span, step, margin in axes):
+        return (0,) * len(axes)
+    return tuple(min(step, span - margin) - 1 for _, span, step, margin in axes)
 
 
 def _extended(x: Tensor, overhang: Sizes, fill: float) -> Tensor:
@@ -87,20 +91,21 @@ def _largest_gathered(x: Tensor, taps: list[Tensor]) -> tuple[Tensor, Tensor]:
     positions, inside = _flat(taps, x.shape[-len(taps) :])
     first = positions.gather(-1, inside.int().argmax(-1, keepdim=True))
     positions = torch.where(inside, positions, first).to(x.device)
-    values, which = x.flatten(-len(taps))[..., positions].max(-1, keepdim=True)
-    return values[..., 0], positions.expand(*which.shape[:-1], -1).gather(-1, which)[..., 0]
+    windows = x.flatten(-len(taps))[..., positions]
+    values, which = windows.max(-1)
+    indices = positions.expand_as(windows).gather(-1, which[..., None])[..., 0]
+    return values, indices.maximum(torch.where(windows.isnan(), positions, 0).amax(-1))  # the last NaN wins
 
 
-def _largest(x: Tensor, window: Window, ceil_mode: bool) -> tuple[Tensor, Tensor]:
-    if len(window["stride"]) == 3:
-        planes, depth = _passes(window)
-        values, within = _largest(x.flatten(-4, -3), planes, ceil_mode)
+def _largest(x: Tensor, window: Window, overhang: Sizes) -> tuple[Tensor, Tensor]:
+    if len(overhang) == 3:
+        planes, depth = _passes(window, overhang)
+        values, within = _largest(x.flatten(-4, -3), *planes)
         columns = *x.shape[:-2], math.prod(values.shape[-2:])
-        largest, chosen = _largest(values.reshape(columns), depth, ceil_mode)
+        largest, chosen = _largest(values.reshape(columns), *depth)
         within = within.reshape(columns).flatten(-2).gather(-1, chosen.flatten(-2)).reshape(chosen.shape)
         indices = chosen // columns[-1] * math.prod(x.shape[-2:]) + within
         return largest.unflatten(-1, values.shape[-2:]), indices.unflatten(-1, values.shape[-2:])
-    overhang = _overhang(x.shape, window, ceil_mode)
     found = emit_all("max_pool2d", batched(_extended(x, overhang, -math.inf), 2), return_indices=True, **window)
     values, indices = (wrap(reshape(each, each.spec.shape[-x.ndim :])) for each in found)
     return values, indices - indices // (x.shape[-1] + overhang[1]) * overhang[1] if overhang[1] else indices
@@ -117,7 +122,7 @@ def _max_pool(
 ) -> Any:
     window, dilation = _window(rank, size, stride, padding), _each(dilation, rank)
     if x.is_floating_point() and max(dilation) == 1:
-        return _largest(x, window, ceil_mode)
+        return _largest(x, window, _overhang(x, window, ceil_mode))
     return _largest_gathered(x, _taps(x.shape[-rank:], window, dilation, ceil_mode))
 
 
@@ -130,7 +135,7 @@ def _to_winners(rank: int, g: Tensor, x: Tensor, indices: Tensor) -> Tensor:
 def _max_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Any:
     size, stride, padding, dilation, ceil_mode, indices = options
     window = _window(rank, size, stride, padding)
-    if rank == 3 or max(dilation) > 1 or any(_overhang(x.shape, window, ceil_mode)):
+    if rank == 3 or max(dilation) > 1 or any(_overhang(x, window, ceil_mode)):
         return _to_winners(rank, g, x, indices)
     return reshape(emit("max_pool2d_backward", *(batched(each, 2) for each in (g, x, indices)), **window), x.shape)
 
@@ -138,7 +143,7 @@ def _max_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Any:
 def _adaptive_max_pool(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
     axes = list(zip(x.shape[-len(size) :], size))
     if x.is_floating_point() and all(count and length % count == 0 for length, count in axes):
-        return _largest(x, _window(len(size), [length // count for length, count in axes], (), (0,)), False)
+        return _largest(x, _window(len(size), [length // count for length, count in axes], (), (0,)), (0,) * len(size))
     taps = []
     for length, count in axes:
         windows = torch.arange(count, device="cpu")[:, None]
@@ -147,29 +152,28 @@ def _adaptive_max_pool(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
     return _largest_gathered(x, taps)
 
 
-def _mean(x: Tensor, window: Window, ceil_mode: bool) -> Tensor:
+def _mean(x: Tensor, window: Window, overhang: Sizes) -> Tensor:
     """Each window's sum is divided by its full size."""
-    if len(window["stride"]) == 3:
-        planes, depth = _passes(window)
-        means = _mean(x.flatten(-4, -3), planes, ceil_mode)
+    if len(overhang) == 3:
+        planes, depth = _passes(window, overhang)
+        means = _mean(x.flatten(-4, -3), *planes)
         columns = means.reshape(*x.shape[:-2], math.prod(means.shape[-2:]))
-        return torch.unflatten(_mean(columns, depth, ceil_mode), -1, means.shape[-2:])
-    found = emit("avg_pool2d", batched(_extended(x, _overhang(x.shape, window, ceil_mode), 0), 2), **window)
+        return torch.unflatten(_mean(columns, *depth), -1, means.shape[-2:])
+    found = emit("avg_pool2d", batched(_extended(x, overhang, 0), 2), **window)
     return wrap(reshape(found, found.spec.shape[-x.ndim :]))
 
 
-def _mean_backward(g: Tensor, shape: Any, window: Window, ceil_mode: bool, x: Tensor | None = None) -> Tensor:
+def _mean_backward(g: Tensor, shape: Any, window: Window, overhang: Sizes, x: Tensor | None = None) -> Tensor:
     """The kernel takes the input for its shape alone."""
-    if len(window["stride"]) == 3:
-        planes, depth = _passes(window)
-        columns = _mean_backward(g.flatten(-2), (*shape[:-2], math.prod(g.shape[-2:])), depth, ceil_mode)
+    if len(overhang) == 3:
+        planes, depth = _passes(window, overhang)
+        columns = _mean_backward(g.flatten(-2), (*shape[:-2], math.prod(g.shape[-2:])), *depth)
         g = columns.unflatten(-1, g.shape[-2:]).flatten(-4, -3)
-        return _mean_backward(g, (*g.shape[:-2], *shape[-2:]), planes, ceil_mode).reshape(shape)
-    below, beside = _overhang(shape, window, ceil_mode)
-    if x is None or below or beside:
-        x = g.new_zeros((*shape[:-2], shape[-2] + below, shape[-1] + beside))
+        return _mean_backward(g, (*g.shape[:-2], *shape[-2:]), *planes).reshape(shape)
+    if x is None or any(overhang):
+        x = g.new_zeros((*shape[:-2], shape[-2] + overhang[0], shape[-1] + overhang[1]))
     found = wrap(reshape(emit("avg_pool2d_backward", batched(g, 2), batched(x, 2), **window), x.shape))
-    return found[..., : shape[-2], : shape[-1]].clone() if below or beside else found
+    return found[..., : shape[-2], : shape[-1]].clone() if any(overhang) else found
 
 
 def _mean_window(
@@ -181,39 +185,38 @@ def _mean_window(
     ceil_mode: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
-) -> tuple[Window, bool, Tensor | int | None]:
-    """The last is what divides each window's sum, unless that is its full size."""
+) -> tuple[Window, Sizes, Tensor | int | None]:
+    """With the overhang, and what divides each window's sum unless that is its full size."""
     window = _window(rank, size, stride, padding)
-    if divisor or not (ceil_mode or (any(padding) and not counts_padding)):
-        return window, ceil_mode, divisor
-    counts = torch.tensor(1, device="cpu")
-    taps = _taps(x.shape[-rank:], window, (1,) * rank, ceil_mode)
-    for along, length, margin in zip(taps, x.shape[-rank:], window["padding"]):
-        margin *= counts_padding
-        counts = counts[..., None] * ((along >= -margin) & (along < length + margin)).sum(-1)
-    return window, ceil_mode, None if counts.min() == math.prod(window["kernel_size"]) else counts.to(x.device)
+    overhang = _overhang(x, window, ceil_mode)
+    if divisor or not (any(overhang) or (any(padding) and not counts_padding)):
+        return window, overhang, divisor
+    margins = [margin * counts_padding for margin in window["padding"]]
+    counted = x.new_ones([1, *(n + 2 * margin for n, margin in zip(x.shape[-rank:], margins))], dtype=torch.float32)
+    shares = _mean(counted, {**window, "padding": (0,) * rank} if counts_padding else window, overhang)
+    return window, overhang, (shares * math.prod(window["kernel_size"])).round().long()
 
 
 def _mean_pool(rank: int, x: Tensor, *options: Any) -> Tensor:
-    window, ceil_mode, divisor = _mean_window(x, rank, *options)
-    full = math.prod(window["kernel_size"])
+    window, overhang, divisor = _mean_window(x, rank, *options)
+    full, size = math.prod(window["kernel_size"]), x.shape[-rank:]
     if not x.is_floating_point():
-        positions, inside = _flat(_taps(x.shape[-rank:], window, (1,) * rank, ceil_mode), x.shape[-rank:])
-        total = pad(x.flatten(-rank), (0, 1))[..., torch.where(inside, positions, math.prod(x.shape[-rank:]))].sum(-1)
+        positions, inside = _flat(_taps(size, window, (1,) * rank, any(overhang)), size)
+        total = pad(x.flatten(-rank), (0, 1))[..., torch.where(inside, positions, math.prod(size))].sum(-1)
         return total.div(full if divisor is None else divisor, rounding_mode="trunc")
     if rank == 2 and divisor is None:
-        return _mean(x, window, ceil_mode)
-    means = _mean(x.to(working(x.dtype)), window, ceil_mode)
+        return _mean(x, window, overhang)
+    means = _mean(x.to(working(x.dtype)), window, overhang)
     return (means if divisor is None else means * full / divisor).to(x.dtype)
 
 
 def _mean_pool_backward(rank: int, g: Tensor, x: Tensor, *options: Any) -> Tensor:
-    window, ceil_mode, divisor = _mean_window(x, rank, *options)
+    window, overhang, divisor = _mean_window(x, rank, *options)
     if rank == 2 and divisor is None:
-        return _mean_backward(g, x.shape, window, ceil_mode, x)
+        return _mean_backward(g, x.shape, window, overhang, x)
     g = g.to(working(x.dtype))
     g = g if divisor is None else g * math.prod(window["kernel_size"]) / divisor
-    return _mean_backward(g, x.shape, window, ceil_mode, x if x.dtype is g.dtype else None).to(x.dtype)
+    return _mean_backward(g, x.shape, window, overhang, x if x.dtype is g.dtype else None).to(x.dtype)
 
 
 for _rank in 2, 3:
