@@ -1,7 +1,10 @@
 """`torch.compile` with our back end."""
 
+import contextlib
+
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -175,3 +178,36 @@ def test_a_checkpoint_in_a_compiled_graph_drops_the_same_attention_again(compile
     weights.backward(value.detach())
     same(value.grad, weights.detach().mT)
     assert 0 < weights.count_nonzero() < 64
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op")
+@pytest.mark.parametrize("scale", [2.0, torch.tensor(2.0)], ids=["as a program", "op by op"])
+def test_a_failed_call_leaves_the_buffers_that_it_would_have_updated(compile_, scale):
+    def work(model):
+        def forward(ids, scale):
+            return model(ids) * scale
+
+        device = model[0].weight.device
+        forward = forward if device.type == "cpu" else compile_(forward)
+        for ids in [1, 2, 3], [1, 2, 99], [3, 2, 0]:
+            with contextlib.suppress(IndexError):
+                forward(torch.tensor(ids, device=device), scale).cpu()
+        assert model[1].num_batches_tracked.item() in (2, 3)  # op by op, the count does not depend on the failure
+        return model[1].running_mean, model[1].running_var
+
+    agree(work, nn.Sequential(nn.Embedding(10, 4), nn.BatchNorm1d(4)))
+
+
+def test_ops_between_graphs_run_untraced():
+    def work(layer, x):
+        def step(x):
+            for _ in range(2):
+                x = x.sin() + torch.zeros_like(x)
+                x = x * 2 if x.sum() > 0 else x
+            layer(x)[0].square().sum().backward()
+            return layer.weight_hh_l0.grad
+
+        return (step if x.is_cpu else torch.compile(step, backend="tensorwire"))(x)
+
+    torch._dynamo.reset()
+    agree(work, nn.LSTM(4, 4), torch.randn(3, 2, 4), **CLOSE)

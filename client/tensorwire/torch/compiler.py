@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo import register_backend
+from torch._dynamo import register_backend, trace_rules
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
@@ -23,7 +23,7 @@ from tensorwire.torch.emitting import Graph, recording, torch_errors
 from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu, keys_taken
 from tensorwire.torch.keys import KEYS, packed, unpacked
 from tensorwire.torch.layouts import Order
-from tensorwire.torch.storage import laid_out, read, whole_storage, wrap
+from tensorwire.torch.storage import laid_out, read, whole_storage, wrap, write
 from tensorwire_shared.caches import Cache
 from tensorwire_shared.errors import ProgramError
 
@@ -32,6 +32,10 @@ _MAX_PROGRAMS = 64  # of one graph with sizes that vary
 
 def _is_remote(x: Any) -> bool:
     return isinstance(x, Tensor) and x.device.type == backend.NAME
+
+
+def _is_alike(new: Any, old: Any) -> bool:
+    return _is_remote(new) and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
 
 class _Result(NamedTuple):
@@ -61,14 +65,17 @@ class _Key(NamedTuple):
 
 
 def _results_of(
-    graph: Graph, outputs: Sequence[Any], inputs: Sequence[Any], aliases: Aliases
-) -> tuple[list[Value], list[Any]]:
-    """The values to compute, and the outputs with a `_Result` or a `_Drawn` for each tensor."""
+    graph: Graph, outputs: Sequence[Any], inputs: Sequence[Any], aliases: Aliases, updates: dict[int, int]
+) -> tuple[list[Value], list[Any], list[int]]:
+    """The values to compute, the outputs with a `_Result` or a `_Drawn` for each tensor, and the inputs that the last
+    values replace.
+    """
+    updates = {n: at for n, at in updates.items() if _is_alike(outputs[n], inputs[at])}
     values: list[Value] = []
     described = list(outputs)
     positions = {id(inputs[n].untyped_storage()): ~at for at, n in enumerate(aliases.inputs)}  # by storage
     for n, x in enumerate(outputs):
-        if not isinstance(x, Tensor):
+        if not isinstance(x, Tensor) or n in updates:
             continue
         if key := graph.packed_keys.get(x.untyped_storage()):
             described[n] = _Drawn(graph.drawn.index(key))
@@ -82,11 +89,16 @@ def _results_of(
         else:
             described[n] = _Result(len(values), None)
             values.append(read(x))
-    return values, described
+    for n in updates:
+        described[n] = _Result(len(values), None)
+        values.append(read(outputs[n]))
+    return values, described, list(updates.values())
 
 
 class _Program:
-    def __init__(self, module: torch.fx.GraphModule, aliases: Aliases, args: Sequence[Any]) -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, aliases: Aliases, args: Sequence[Any], updates: dict[int, int]
+    ) -> None:
         """`args` has a value or a `_Key` for each of the graph's tensors."""
         if draws_on_cpu(module):
             raise ProgramError("it draws random numbers on the CPU")
@@ -99,11 +111,12 @@ class _Program:
             given = [
                 packed(keys[n]) if n in keys else wrap(x) if isinstance(x, Value) else x for n, x in enumerate(inputs)
             ]
-            values, self._outputs = _results_of(graph, Interpreter(module, aliases).run(*given), given, aliases)
+            outputs = Interpreter(module, aliases).run(*given)
+            values, self._outputs, written = _results_of(graph, outputs, given, aliases, updates)
             results = list(map(graph.local, values))
         params = [*(x for x in inputs if isinstance(x, Value)), *graph.captured.values(), *graph.key]
         params += itertools.chain(*keys.values())
-        self._keys = list(keys)
+        self._keys, self._writes = list(keys), tuple(params.index(inputs[n]) for n in written)
         self._params, self._results = tuple(x.id for x in params), tuple(x.id for x in results)
         self._runner, self._captured = Runner(graph.block(params, results)), list(graph.captured)
         self._draws = len(graph.drawn)
@@ -126,7 +139,7 @@ class _Program:
         session = self._session
         with torch_errors():
             session.hand_over()
-            draft = self._runner.draft(session, session.places[0], self._params, operands, self._results)
+            draft = self._runner.draft(session, session.places[0], self._params, operands, self._results, self._writes)
             session.commit(draft)
         return list(map(laid_out, draft.results, self._orders))
 
@@ -141,10 +154,25 @@ def _views_a_write(signature: Any) -> bool:
     return is_view and any(x.mutates_data for x in signature.input_info)
 
 
+def _updates(signature: Any) -> dict[int, int]:
+    """Each output that PyTorch will copy into an input, with that input. If it fails, it must be the old value."""
+    found = enumerate(signature.mutated_inp_runtime_indices if signature and not signature.tokens else ())
+    return {n: at for n, at in found if not signature.input_info[at].mutates_metadata}
+
+
+def _op_by_op(module: torch.fx.GraphModule, aliases: Aliases, given: list[Any], updates: dict[int, int]) -> list[Any]:
+    outputs = list(Interpreter(module, aliases).run(*given))
+    for n, at in updates.items():
+        if _is_alike(new := outputs[n], given[at]):
+            outputs[n] = given[at].clone()
+            write(outputs[n], read(new), guarded=True)
+    return outputs
+
+
 def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: bool) -> Callable[[list[Any]], Any]:
     signature: Any = TracingContext.get().fw_metadata if is_forward else None
     aliases = Aliases(module, signature.num_forward if is_forward else 0, is_forward and _views_a_write(signature))
-    keys = keys_taken(module)
+    keys, updates = keys_taken(module), _updates(signature)
     programs: Cache[Hashable, _Program | str] = Cache(_MAX_PROGRAMS)  # or why there is none
     notice = functools.cache(lambda why: warn(f"a compiled graph runs op by op, because {why}"))
 
@@ -156,7 +184,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
         key: Any = tuple([(x.owner, x.spec) if isinstance(x, Value) else (type(x), type(x) is _Key or x) for x in args])
         if (found := programs.get(key)) is None:
             try:
-                found = programs.put(key, _Program(module, aliases, args))
+                found = programs.put(key, _Program(module, aliases, args, updates))
             except ProgramError as error:
                 found = programs.put(key, str(error).splitlines()[0])
         return found
@@ -168,7 +196,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
         program = program_for(given, args)
         if isinstance(program, str):
             notice(program)
-            return Interpreter(module, aliases).run(*given)
+            return _op_by_op(module, aliases, given, updates)
         viewed = [given[n] for n in aliases.inputs]
         given.clear()  # so that the server may reuse what nothing else holds
         return program(args, viewed)
@@ -183,3 +211,5 @@ def _backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: A
 
 
 register_backend(_backend, backend.NAME)
+for _package in "tensorwire", "tensorwire_shared":  # or Dynamo would trace the kernels of ops that run between graphs
+    trace_rules.add(_package)
