@@ -1,5 +1,6 @@
 """Training goes on after an error or Ctrl-C."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -110,3 +111,64 @@ def test_an_optimiser_goes_on_after_its_first_step_was_cancelled(server, session
     with pytest.warns(RuntimeWarning, match="starts afresh"):
         step()
     assert w.max().item() < 0.91
+
+
+@pytest.mark.filterwarnings("ignore:(some gradients|an optimiser's state)")
+@pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.parametrize("reads_first", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_training_after_a_bad_batch_is_as_if_some_batches_were_left_out(fused, reads_first, scales):
+    """The exception may skip `zero_grad`, and then the next batch's gradients are lost too."""
+
+    def weights(device, batches):
+        torch.manual_seed(0)
+        table = nn.Embedding(4, 3).to(device)
+        optimiser = torch.optim.SGD(table.parameters(), 0.1, momentum=0.9, fused=fused or None)
+        scaler = torch.amp.GradScaler(device, enabled=scales)
+        for id in batches:
+            with contextlib.suppress(IndexError):
+                loss = table(torch.tensor([id], device=device)).square().sum()
+                scaler.scale(loss).backward()
+                if reads_first:
+                    loss.item()
+                scaler.step(optimiser)
+                scaler.update()
+                optimiser.zero_grad()
+                loss.item()
+        return table.weight.detach().cpu()
+
+    found = weights(DEVICE, [9, 1, 1, 1, 1])
+    assert any(torch.allclose(found, weights("cpu", [1] * count), atol=1e-5) for count in (3, 4))
+
+
+def test_a_scaler_whose_step_raised_unscales_the_next_gradients():
+    def work(table):
+        device = table.weight.device
+        optimiser, scaler = torch.optim.SGD(table.parameters(), 0.1), torch.amp.GradScaler(device.type)
+        for id in 1, 9, 1, 1:
+            with contextlib.suppress(IndexError):
+                optimiser.zero_grad()
+                scaler.scale(table(torch.tensor([id], device=device)).square().sum()).backward()
+                scaler.step(optimiser)
+                scaler.update()
+        return table.weight
+
+    agree(work, nn.Embedding(4, 3))
+
+
+def test_a_gradient_that_an_error_left_behind_moves_nothing():
+    """Adafactor waits inside its step, and computes in place on temporaries."""
+    table = nn.Embedding(4, 3).to(DEVICE)
+    optimiser, before = torch.optim.Adafactor(table.parameters()), table.weight.detach().cpu()
+
+    def step(id):
+        table(torch.tensor([id], device=DEVICE)).square().sum().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return (table.weight.cpu() != before).any(1).tolist()
+
+    with pytest.raises(IndexError):
+        step(9)
+    with pytest.warns(RuntimeWarning, match="gradients hold an earlier failure"):
+        assert step(1) == [False] * 4
+    assert step(1) == [False, True, False, False]

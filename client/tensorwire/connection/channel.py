@@ -67,6 +67,7 @@ class Channel:
         self.ids = itertools.count(1)
         self.failures: list[tuple[Failure, int]] = []  # not yet raised: a failure, and how many came with it
         self.failed_at: Cache[int | None, str] = Cache(_MAX_REMEMBERED_FAILURES)
+        self.told = 0  # the user knows of the failures that began before this id
         self._answered_sites: deque[Site] = deque(maxlen=_MAX_REMEMBERED_SITES)
         self.dead: TensorwireError | None = None
         self.patience = lease  # seconds for which to keep reconnecting
@@ -249,8 +250,9 @@ class Channel:
     def note_setback(self) -> None:
         """The user is told of what has failed so far, and will take later writes to work unless told otherwise."""
         Channel.setbacks += 1
+        self.told = next(self.ids)
         if self._reports_skips:
-            self.queue.append(encode(Told(next(self.ids))))
+            self.queue.append(encode(Told(self.told)))
 
     def _deliver_cancel(self, endpoint: Endpoint) -> None:
         if (through := self._cancelled) > self._cancel_delivered:

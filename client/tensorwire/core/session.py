@@ -322,9 +322,9 @@ class Session(Sink):
         return from_code(code, message)
 
     def failed_among(self, values: Sequence[Remote]) -> set[Remote]:
-        """It waits, and raises none of their errors."""
+        """Those with a failure that the user has been told of. It waits, and raises none of their errors."""
         results = self.channel.exchange([encode(Describe(next(self.ids), x.id)) for x in values], (), None, False)
-        return {x for x, (failure, _) in zip(values, results) if failure is not None}
+        return {x for x, (failure, _) in zip(values, results) if failure and (failure[0] or 0) < self.channel.told}
 
     def synchronize(self) -> None:
         """Wait until everything issued so far has run."""

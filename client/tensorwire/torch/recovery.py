@@ -1,9 +1,18 @@
-"""After an error or Ctrl-C, an optimiser's state may have failed. Each later update would then be skipped."""
+"""Training that goes on after an error or Ctrl-C.
 
+The exception comes at a later line than it would on the CPU. By then gradients and an optimiser's state may have
+failed, which would skip every later update, and a `GradScaler` may be in the middle of a step.
+"""
+
+import functools
+import math
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer
 from torch.utils import _pytree as pytree
 
@@ -15,29 +24,66 @@ from tensorwire.torch.emitting import torch_errors
 from tensorwire.torch.storage import held, unturned
 
 _looked_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the count of setbacks at that time
+_scale, _unscale = GradScaler.scale, GradScaler._unscale_grads_
+
+
+def _is_due(holder: Any) -> bool:
+    """Whether there has been a setback since it was last looked at."""
+    return _looked_at.get(holder, 0) != Channel.setbacks
 
 
 def _values_in(state: Any) -> list[Remote]:
+    """Those of sessions that have had a setback."""
     tensors = [x for x in pytree.tree_leaves(state) if isinstance(x, Tensor) and x.device.type == backend.NAME]
     values = [unturned(held(x)) for x in tensors]
-    return [value for value in values if type(value) is Remote]
+    return [value for value in values if type(value) is Remote and value.owner.channel.told]
 
 
-def _drop_failed_state(optimiser: optimizer.Optimizer, *ignored: Any) -> None:
-    """It waits, but only in the first step after an error or Ctrl-C."""
-    if _looked_at.get(optimiser, 0) == Channel.setbacks:
-        return
-    values = {parameter: _values_in(state) for parameter, state in optimiser.state.items()}
+def _with_failures(states: Iterable[tuple[Tensor, Any]]) -> list[Tensor]:
+    """The parameters that are paired with something that has failed. It waits."""
+    values = {parameter: _values_in(state) for parameter, state in states}
     every, failed = [value for each in values.values() for value in each], set()
     with torch_errors():
         for session in {value.owner for value in every}:
             failed |= session.failed_among([value for value in every if value.owner is session])
-    for parameter, each in values.items():
-        if failed.intersection(each):
-            del optimiser.state[parameter]
+    return [parameter for parameter, each in values.items() if failed.intersection(each)]
+
+
+def _with_failed_gradients(optimiser: optimizer.Optimizer) -> list[Tensor]:
+    return _with_failures((x, x.grad) for group in optimiser.param_groups for x in group["params"])
+
+
+def _drop_what_failed(optimiser: optimizer.Optimizer, *ignored: Any) -> None:
+    if not _is_due(optimiser):
+        return
+    for parameter in (restarted := _with_failures(optimiser.state.items())):
+        del optimiser.state[parameter]
+    for parameter in (skipped := _with_failed_gradients(optimiser)):
+        parameter.grad = None
     _looked_at[optimiser] = Channel.setbacks
-    if failed:
+    if restarted:
         warn("an optimiser's state for some parameters came from a step that failed, so it starts afresh for those")
+    if skipped:
+        warn("some gradients hold an earlier failure, so this step leaves their parameters and drops them")
 
 
-optimizer.register_optimizer_step_pre_hook(_drop_failed_state)
+@functools.wraps(_scale)
+def _scale_afresh(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    """Its step is often the first wait. If that raised, it would take the next gradients to be unscaled already."""
+    if scaler._enabled and scaler._device == backend.NAME and _is_due(scaler):
+        scaler._per_optimizer_states.clear()
+        _looked_at[scaler] = Channel.setbacks
+    return _scale(scaler, *args, **kwargs)
+
+
+def _unscale_what_is_left(scaler: GradScaler, optimiser: optimizer.Optimizer, *args: Any) -> Any:
+    """A gradient that holds an earlier failure becomes NaN, for which the scaler skips the step."""
+    if _is_due(optimiser) and (skipped := _with_failed_gradients(optimiser)):
+        for parameter in skipped:
+            parameter.grad = torch.full_like(parameter, math.nan)
+        warn("some gradients hold an earlier failure, so this step is skipped")
+    return _unscale(scaler, optimiser, *args)
+
+
+optimizer.register_optimizer_step_pre_hook(_drop_what_failed)
+GradScaler.scale, GradScaler._unscale_grads_ = _scale_afresh, _unscale_what_is_left  # type: ignore[method-assign, assignment]
