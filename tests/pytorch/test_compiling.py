@@ -211,3 +211,36 @@ def test_ops_between_graphs_run_untraced():
 
     torch._dynamo.reset()
     agree(work, nn.LSTM(4, 4), torch.randn(3, 2, 4), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op")
+@pytest.mark.parametrize("scale", [2.0, torch.tensor(2.0)], ids=["as a program", "op by op"])
+def test_a_write_in_the_backward_pass_is_kept(compile_, scale):
+    class Noted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, latest):
+            ctx.save_for_backward(latest)
+            return x * 3
+
+        @staticmethod
+        def backward(ctx, g):
+            ctx.saved_tensors[0][1:].copy_(g[:2])
+            return g * 3, None
+
+    def work(w, total, latest):
+        def note(g):
+            total.add_(g)
+            return g
+
+        def loss_of(w, scale):
+            y = Noted.apply(w * scale, latest)
+            y.register_hook(note)
+            return (y * scale).square().sum()
+
+        w.requires_grad_()
+        forward = loss_of if w.is_cpu else compile_(loss_of)
+        for _ in range(2):
+            forward(w, scale).backward()
+        return w.grad, total, latest
+
+    agree(work, torch.randn(3), torch.zeros(3), torch.zeros(3), **CLOSE)

@@ -20,7 +20,14 @@ from tensorwire.core.sink import Value
 from tensorwire.static.runner import Runner
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import Graph, recording, torch_errors
-from tensorwire.torch.graphs import Aliases, Interpreter, draws_on_cpu, keys_taken
+from tensorwire.torch.graphs import (
+    Aliases,
+    Interpreter,
+    draws_on_cpu,
+    keys_taken,
+    without_saved_inputs,
+    writes_as_results,
+)
 from tensorwire.torch.keys import KEYS, packed, unpacked
 from tensorwire.torch.layouts import Order
 from tensorwire.torch.storage import laid_out, read, whole_storage, wrap, write
@@ -171,8 +178,10 @@ def _op_by_op(module: torch.fx.GraphModule, aliases: Aliases, given: list[Any], 
 
 def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: bool) -> Callable[[list[Any]], Any]:
     signature: Any = TracingContext.get().fw_metadata if is_forward else None
+    saved = without_saved_inputs(module, signature.num_forward) if is_forward else {}
+    writes = writes_as_results(module)
     aliases = Aliases(module, signature.num_forward if is_forward else 0, is_forward and _views_a_write(signature))
-    keys, updates = keys_taken(module), _updates(signature)
+    keys, updates = keys_taken(module), _updates(signature) | writes
     programs: Cache[Hashable, _Program | str] = Cache(_MAX_PROGRAMS)  # or why there is none
     notice = functools.cache(lambda why: warn(f"a compiled graph runs op by op, because {why}"))
 
@@ -189,7 +198,7 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
                 found = programs.put(key, str(error).splitlines()[0])
         return found
 
-    def call(given: list[Any]) -> Any:
+    def run(given: list[Any]) -> list[Any]:
         args = [read(x) if _is_remote(x) else x for x in given]
         for n in keys:
             args[n] = _Key(*unpacked(given[n]))
@@ -200,6 +209,15 @@ def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: 
         viewed = [given[n] for n in aliases.inputs]
         given.clear()  # so that the server may reuse what nothing else holds
         return program(args, viewed)
+
+    def call(given: list[Any]) -> list[Any]:
+        kept = {n: given[at] for n, at in (saved | writes).items()}
+        results = run(given)
+        for n in saved:
+            results[n] = kept[n]
+        for n in writes:
+            kept[n].detach().copy_(results[n])
+        return results[: len(results) - len(writes)]
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call

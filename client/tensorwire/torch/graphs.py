@@ -37,6 +37,37 @@ def keys_taken(module: GraphModule) -> list[int]:
     return [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if _memory_of(node) in keys]
 
 
+def without_saved_inputs(module: GraphModule, visible: int) -> dict[int, int]:
+    """Make a forward graph give None for each input that it keeps for the backward pass, which may write to that.
+
+    Gives the position of each such result, with that of its input.
+    """
+    inputs = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    output = module.graph.output_node()
+    results = pytree.tree_leaves(output.args[0])
+    saved = {n: inputs[node] for n, node in enumerate(results) if n >= visible and node in inputs}
+    output.args = (tuple(None if n in saved else node for n, node in enumerate(results)),)
+    return saved
+
+
+def writes_as_results(module: GraphModule) -> dict[int, int]:
+    """Make the graph give what it would copy into its inputs, as a hook in the backward pass may have it do.
+
+    Gives the position of each such result, after all the others, with that of its input.
+    """
+    graph = module.graph
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    results, writes = pytree.tree_leaves(output.args[0]), {}
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        writes[len(results)] = inputs.index(node.args[0])
+        results.append(node.args[1])
+        output.args = (tuple(results),)
+        node.replace_all_uses_with(node.args[1])
+        graph.erase_node(node)
+        results = list(output.args[0])
+    return writes
+
+
 def _state_holder(args: Any, kwargs: Any) -> Any:
     """The module with the random state of the device that an op runs on."""
     devices = [x.device if isinstance(x, Tensor) else x for x in pytree.tree_leaves((args, kwargs))]
