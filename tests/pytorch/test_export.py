@@ -205,3 +205,11 @@ def test_pooling_with_ceil_mode_takes_any_width(session, pool, window):
     program = export(module, torch.randn(1, 2, 12, 34), dynamic_shapes={"x": {3: "width"}})
     for width in 33, 34, 41, 50:  # PyTorch refuses other remainders for the stride of 8
         check(program, module, x=torch.randn(1, 2, 12, width))
+
+
+@pytest.mark.parametrize("layer", [nn.MaxPool2d(2), nn.Conv2d(3, 4, 2, 2)])
+def test_patches_of_an_image_of_any_size_can_be_flattened(session, layer):
+    module = nn.Sequential(layer, nn.Flatten(2))
+    program = export(module, torch.randn(1, 3, 24, 34), dynamic_shapes={"input": {2: "height", 3: "width"}})
+    for size in (24, 34), (9, 16):
+        check(program, module, input=torch.randn(1, 3, *size))

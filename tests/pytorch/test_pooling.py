@@ -72,3 +72,8 @@ def test_the_last_nan_of_a_gathered_window_wins():
     x = torch.tensor([[[torch.nan, torch.nan, torch.nan, 2, 3]]])
     agree(with_gradient(functional.adaptive_max_pool1d, output_size=2, return_indices=True), x)
     agree(with_gradient(functional.max_pool1d, kernel_size=2, dilation=2, return_indices=True), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_dilated_window_that_misses_the_image_gives_the_lowest_value(dtype):
+    agree(lambda x: functional.max_pool2d(x, (1, 2), 1, (0, 1), 2), torch.ones(1, 3, 1, dtype=dtype))

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from tensorwire.connection.sites import warn
-from tensorwire.torch.exporting.symbols import Symbols
+from tensorwire.torch.exporting.symbols import Symbols, all_hold
 from tensorwire_shared import formulas
 from tensorwire_shared.feeds import Condition
 from tensorwire_shared.ops.shapes import is_fixed
@@ -26,7 +26,7 @@ def refusals(module: torch.nn.Module, exported: ExportedProgram, examples: Any, 
         warn(f"the module squeezes an axis whose size varies, so the program needs {text}")
     for small in _cases(list(symbols.examples)):
         sizes = symbols.examples | small
-        is_allowed = all(formulas.at(margin, sizes) >= 0 for margin, _ in (*symbols.conditions, *conditions))
+        is_allowed = all_hold([*symbols.conditions, *conditions], sizes)
         if is_allowed and _differs(module, exported, _cut(exported, examples, symbols, sizes)):
             text = " or ".join(f"{name} != {size}" for name, size in small.items())
             distance: Any = sum(abs(formulas.named(name) - size) for name, size in small.items())

@@ -3,13 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tensorwire_shared import formulas
-from tensorwire_shared.errors import ProgramError
+from tensorwire_shared.errors import InvalidArgumentError, ProgramError
 from tensorwire_shared.feeds import Condition
 from tensorwire_shared.formulas import Formula, larger, smaller
 
@@ -43,6 +43,13 @@ _MARGINS: dict[str, Callable[[Any], Any]] = {  # from the difference of the two 
 }
 _MULTIPLES = 3, 5, 7, 2, 11, 13
 _PRIMES = 17, 23, 29, 37, 41, 47, 53, 59, 67, 71
+
+
+def all_hold(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> bool:
+    try:
+        return all(formulas.at(margin, sizes) >= 0 for margin, _ in conditions)
+    except InvalidArgumentError:  # one divides by a size that is 0 here, so the program would refuse these too
+        return False
 
 
 class Symbols:
@@ -130,5 +137,5 @@ class Symbols:
             primes = [least + _PRIMES[(3 * n + k) % len(_PRIMES)] + k % 2 for k in (0, 1, 5)]
             for sample, value in zip(found, [example, *multiples, *primes, least + n, min(most, 1021 + 6 * n)]):
                 sample[name] = int(value if least <= value <= most else least + value % min(most - least + 1, 1024))
-        kept = [sample for sample in found if all(margin.at(sample) >= 0 for margin, _ in self.conditions)]
+        kept = [sample for sample in found if all_hold(self.conditions, sample)]
         return [sample for n, sample in enumerate(kept) if sample not in kept[:n]]

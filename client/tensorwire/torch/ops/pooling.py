@@ -93,6 +93,8 @@ def _largest_gathered(x: Tensor, taps: list[Tensor]) -> tuple[Tensor, Tensor]:
     positions = torch.where(inside, positions, first).to(x.device)
     windows = x.flatten(-len(taps))[..., positions]
     values, which = windows.max(-1)
+    if not (sees := inside.any(-1)).all():  # a dilated window may miss the image
+        values = values.where(sees.to(x.device), -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min)
     indices = positions.expand_as(windows).gather(-1, which[..., None])[..., 0]
     return values, indices.maximum(torch.where(windows.isnan(), positions, 0).amax(-1))  # the last NaN wins
 
