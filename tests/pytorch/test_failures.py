@@ -141,10 +141,11 @@ def test_training_after_a_bad_batch_is_as_if_some_batches_were_left_out(fused, r
     assert any(torch.allclose(found, weights("cpu", [1] * count), atol=1e-5) for count in (3, 4))
 
 
-def test_a_scaler_whose_step_raised_unscales_the_next_gradients():
+@pytest.mark.parametrize("named", [lambda device: device.type, str, lambda device: device, lambda device: "cpu"])
+def test_a_scaler_whose_step_raised_unscales_the_next_gradients(named):
     def work(table):
         device = table.weight.device
-        optimiser, scaler = torch.optim.SGD(table.parameters(), 0.1), torch.amp.GradScaler(device.type)
+        optimiser, scaler = torch.optim.SGD(table.parameters(), 0.1), torch.amp.GradScaler(named(device))
         for id in 1, 9, 1, 1:
             with contextlib.suppress(IndexError):
                 optimiser.zero_grad()
@@ -172,3 +173,54 @@ def test_a_gradient_that_an_error_left_behind_moves_nothing():
     with pytest.warns(RuntimeWarning, match="gradients hold an earlier failure"):
         assert step(1) == [False] * 4
     assert step(1) == [False, True, False, False]
+
+
+def loss_at(table, id):
+    return table(torch.tensor([id], device=table.weight.device)).square().sum()
+
+
+def test_an_error_that_is_caught_within_a_scalers_step_changes_nothing():
+    def work(*tables):
+        first, second = (torch.optim.SGD(table.parameters(), 0.1) for table in tables)
+        scaler = torch.amp.GradScaler(tables[0].weight.device.type)
+        for _ in range(2):
+            scaler.scale(loss_at(tables[0], 1)).backward()
+            scaler.unscale_(first)
+            with pytest.raises(IndexError):
+                loss_at(tables[0], 9).item()
+            scaler.scale(loss_at(tables[1], 1)).backward()
+            for optimiser in first, second:
+                scaler.step(optimiser)
+                optimiser.zero_grad()
+            scaler.update()
+        return [table.weight for table in tables]
+
+    agree(work, nn.Embedding(4, 3), nn.Embedding(4, 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": False}])
+@pytest.mark.parametrize("given", ["before", "as a closure", "by name"])
+def test_one_failed_gradient_stops_the_whole_step(options, given):
+    """It fails the norm too, so the other gradient has not been clipped."""
+
+    def work(*tables):
+        weights = [table.weight for table in tables]
+        optimiser = torch.optim.SGD(weights, 0.1, **options)
+        for id in 1, 9, 2:
+
+            def gradients(id=id):
+                optimiser.zero_grad()
+                (loss := loss_at(tables[0], 1) * 1000 + loss_at(tables[1], id)).backward()
+                nn.utils.clip_grad_norm_(weights, 1.0)
+                return loss
+
+            with pytest.raises(IndexError) if id == 9 else contextlib.nullcontext():
+                if given == "before":
+                    loss = gradients()
+                    optimiser.step()
+                else:
+                    loss = optimiser.step(closure=gradients) if given == "by name" else optimiser.step(gradients)
+                loss.item()
+        return weights
+
+    agree(work, nn.Embedding(4, 3), nn.Embedding(4, 3))

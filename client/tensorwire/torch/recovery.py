@@ -8,6 +8,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ from tensorwire.core.session import Remote
 from tensorwire.torch import backend
 from tensorwire.torch.emitting import torch_errors
 from tensorwire.torch.storage import held, unturned
+from tensorwire.torch.ties import tie
 
 _looked_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the count of setbacks at that time
+_unscaled: weakref.WeakSet[optimizer.Optimizer] = weakref.WeakSet()  # a scaler knows only their ids
 _scale, _unscale = GradScaler.scale, GradScaler._unscale_grads_
 
 
@@ -49,35 +52,70 @@ def _with_failures(states: Iterable[tuple[Tensor, Any]]) -> list[Tensor]:
     return [parameter for parameter, each in values.items() if failed.intersection(each)]
 
 
+def _parameters(optimiser: optimizer.Optimizer) -> list[Tensor]:
+    return [x for group in optimiser.param_groups for x in group["params"] if x.device.type == backend.NAME]
+
+
 def _with_failed_gradients(optimiser: optimizer.Optimizer) -> list[Tensor]:
-    return _with_failures((x, x.grad) for group in optimiser.param_groups for x in group["params"])
+    return _with_failures((x, x.grad) for x in _parameters(optimiser))
 
 
-def _drop_what_failed(optimiser: optimizer.Optimizer, *ignored: Any) -> None:
-    if not _is_due(optimiser):
-        return
-    for parameter in (restarted := _with_failures(optimiser.state.items())):
-        del optimiser.state[parameter]
-    for parameter in (skipped := _with_failed_gradients(optimiser)):
+def _drop_failed_state(optimiser: optimizer.Optimizer) -> None:
+    if _is_due(optimiser) and (restarted := _with_failures(optimiser.state.items())):
+        for parameter in restarted:
+            del optimiser.state[parameter]
+        warn("an optimiser's state for some parameters came from a step that failed, so it starts afresh for those")
+
+
+def _ready_gradients(optimiser: optimizer.Optimizer) -> None:
+    """They are tied: if one fails then so does their norm, and clipping leaves the others as they were."""
+    skipped = _with_failed_gradients(optimiser) if _is_due(optimiser) else []
+    for parameter in skipped:
         parameter.grad = None
     _looked_at[optimiser] = Channel.setbacks
-    if restarted:
-        warn("an optimiser's state for some parameters came from a step that failed, so it starts afresh for those")
     if skipped:
         warn("some gradients hold an earlier failure, so this step leaves their parameters and drops them")
+    tie([x.grad for group in optimiser.param_groups for x in group["params"] if x.grad is not None])
+
+
+def _before_step(optimiser: optimizer.Optimizer, args: Any, kwargs: Any) -> Any:
+    _drop_failed_state(optimiser)
+    closure = kwargs.get("closure", args[1] if args[1:] else None)
+    if not isinstance(closure, FunctionType | MethodType | functools.partial) or not _parameters(optimiser):
+        return _ready_gradients(optimiser)
+
+    @functools.wraps(closure)
+    def readying(*given: Any, **options: Any) -> Any:
+        loss = closure(*given, **options)
+        _ready_gradients(optimiser)
+        return loss
+
+    return (args, kwargs | {"closure": readying}) if "closure" in kwargs else ((args[0], readying, *args[2:]), kwargs)
+
+
+def _forget_at_next_gradient(states: dict[int, Any], optimiser: optimizer.Optimizer) -> None:
+    def forget(gradient: Tensor) -> None:
+        states.pop(id(optimiser), None)
+        for handle in handles:
+            handle.remove()
+
+    handles = [x.register_hook(forget) for x in _parameters(optimiser) if x.requires_grad]
 
 
 @functools.wraps(_scale)
 def _scale_afresh(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
     """Its step is often the first wait. If that raised, it would take the next gradients to be unscaled already."""
-    if scaler._enabled and scaler._device == backend.NAME and _is_due(scaler):
-        scaler._per_optimizer_states.clear()
+    if scaler._enabled and _is_due(scaler):
+        for optimiser in _unscaled:
+            if id(optimiser) in scaler._per_optimizer_states:
+                _forget_at_next_gradient(scaler._per_optimizer_states, optimiser)
         _looked_at[scaler] = Channel.setbacks
     return _scale(scaler, *args, **kwargs)
 
 
 def _unscale_what_is_left(scaler: GradScaler, optimiser: optimizer.Optimizer, *args: Any) -> Any:
     """A gradient that holds an earlier failure becomes NaN, for which the scaler skips the step."""
+    _unscaled.add(optimiser)
     if _is_due(optimiser) and (skipped := _with_failed_gradients(optimiser)):
         for parameter in skipped:
             parameter.grad = torch.full_like(parameter, math.nan)
@@ -85,5 +123,5 @@ def _unscale_what_is_left(scaler: GradScaler, optimiser: optimizer.Optimizer, *a
     return _unscale(scaler, optimiser, *args)
 
 
-optimizer.register_optimizer_step_pre_hook(_drop_what_failed)
+optimizer.register_optimizer_step_pre_hook(_before_step)
 GradScaler.scale, GradScaler._unscale_grads_ = _scale_afresh, _unscale_what_is_left  # type: ignore[method-assign, assignment]
