@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tensorwire_server.backends.cpu.buffers import Buffers
 from tensorwire_server.backends.cpu.products import few_rows_kernel, product_kernel
+from tensorwire_server.backends.cpu.vector_product import vector_kernel
 from tensorwire_shared import dtypes
 from tensorwire_shared.calls import Call
 from tensorwire_shared.places import CPU
@@ -76,3 +78,32 @@ def test_a_helper_that_finds_no_task_touches_no_array():
         "from tensorwire_server.backends.cpu import products; products._code(products._NARROW).run(products._Block())"
     )
     assert subprocess.run([sys.executable, "-c", late]).returncode == 0
+
+
+@pytest.mark.parametrize(("terms", "columns"), [(64, 1024), (577, 191), (8200, 8), (16383, 13), (79, 4099)])
+def test_a_vector_by_a_matrix(terms, columns):
+    draw = np.random.default_rng(0)
+    x, weight, bias = (draw.standard_normal(s, "float32") for s in ((1, 1, terms), (columns, terms), columns))
+    exact, bound = x.astype(float) @ weight.T, 4e-7 * (abs(x) @ abs(weight.T) + abs(bias))
+    linear = kernel_for("linear", x, weight, bias, lowered=vector_kernel).fn
+    matmul = kernel_for("matmul", x, weight.T, lowered=vector_kernel).fn
+    padded = np.pad(weight, ((0, 0), (3, 5)), constant_values=np.nan)[:, 3:-5]
+    for first in LAYOUTS:
+        for matrix in padded, weight[::-1].copy()[::-1], *(layout(weight) for layout in LAYOUTS):
+            assert (abs(linear(first(x), matrix, first(bias)) - exact - bias) <= bound).all()
+            assert (abs(matmul(first(x), matrix.T) - exact) <= bound).all()
+
+
+def test_vectors_of_several_sessions_at_once_get_their_own_bits():
+    draw = np.random.default_rng(0)
+    weight, vectors = draw.standard_normal((1031, 300), "float32"), draw.standard_normal((40, 300), "float32")
+    linear = kernel_for("linear", vectors[0], weight, lowered=vector_kernel).fn
+    alone = [linear(x, weight) for x in vectors]
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(lambda x: linear(x, weight), np.tile(vectors, (50, 1))))
+    np.testing.assert_array_equal(together, alone * 50)
+
+
+@pytest.mark.parametrize("shapes", [((2, 512), (512, 512)), ((512,), (2, 512, 512)), ((512, 512), (512,))])
+def test_the_vector_kernel_leaves_other_products(shapes):
+    assert kernel_for("matmul", *(np.zeros(shape, "float32") for shape in shapes), lowered=vector_kernel) is None

@@ -12,11 +12,12 @@ from tensorwire_server.backends.base import Array, Backend, Fused, Group, Kernel
 from tensorwire_server.backends.ceiling import CEILING
 from tensorwire_server.backends.cpu.bridge import HostBridge
 from tensorwire_server.backends.cpu.buffers import Buffers
-from tensorwire_server.backends.cpu.compiler import is_supported
+from tensorwire_server.backends.cpu.compiler import FEATURES, is_supported
 from tensorwire_server.backends.cpu.direct import direct
 from tensorwire_server.backends.cpu.loops import HostLoops
 from tensorwire_server.backends.cpu.pooling import max_pool_kernel
 from tensorwire_server.backends.cpu.products import few_rows_kernel, product_kernel, suits_this_processor
+from tensorwire_server.backends.cpu.vector_product import vector_kernel
 from tensorwire_server.backends.loops.kernels import able_to_follow, fused, generated
 from tensorwire_server.backends.loops.recipes import Case
 from tensorwire_server.backends.reference import lowering
@@ -77,6 +78,8 @@ class CpuBackend(Backend):
         if loop is not None and _pays(loop):
             return loop
         if self._has_loops and call.name in ("matmul", "linear"):
+            if FEATURES.get("AVX2") and (product := vector_kernel(self._buffers, call, inputs, outputs)):
+                return product
             for lowered, feature in (product_kernel, "AVX512F"), (few_rows_kernel, "AVX2"):
                 if (product := lowered(self._buffers, call, inputs, outputs)) and suits_this_processor(feature):
                     return product
