@@ -15,7 +15,7 @@ from tensorwire_server.runtime import controls, exchanges
 from tensorwire_server.runtime.accounts import Account, Pool, Tab
 from tensorwire_server.runtime.executor import Executor, Inherited, can_overwrite
 from tensorwire_server.runtime.lookahead import is_last_op, releases_after
-from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Stored, number_cell
+from tensorwire_server.runtime.memory import NOT_A_TENSOR, Cell, Shared, Stored, number_cell
 from tensorwire_server.runtime.pending import Promised, spec_in
 from tensorwire_server.runtime.programs import run_program
 from tensorwire_server.runtime.shelves import Shelf
@@ -39,6 +39,7 @@ class Interpreter(Table):
     def __init__(self, executor: Executor, shelf: Shelf) -> None:
         super().__init__(executor, shelf)
         self._quick: Cache[tuple[Any, ...], _Quick] = Cache(MAX_PLANS)
+        self._views: Cache[tuple[Any, ...], Plan] = Cache(MAX_PLANS)
         self._until_turn = OPS_PER_TURN
         self._unchecked = _UNCHECKED_BYTES
         backends = executor.planner.backends.values()
@@ -50,7 +51,8 @@ class Interpreter(Table):
         self._until_turn = 0 if len(instructions) > _LONG_BATCH else OPS_PER_TURN
         try:
             while (position := self._run_quick(instructions, position)) < len(instructions):
-                self._step(instructions, position)
+                if not self._run_alone(instructions[position]):
+                    self._step(instructions, position)
                 position += 1
         finally:
             self.pending.finish()
@@ -61,13 +63,14 @@ class Interpreter(Table):
         return outcome
 
     def _run_quick(self, instructions: Sequence[Any], start: int) -> int:
-        """Run releases, and small ops of one or two operands that have been seen before, up to the first other kind.
+        """Run releases, and the views and small ops of one or two operands that have been seen before.
 
-        Gives that one's position.
+        Gives the position of the first other kind.
         """
         executor, cells, done, unchecked = self.executor, self.cells, 0, self._unchecked
         is_open = executor.events is None and (len(cells) < self.always_fit or self.has_room())
         quick: dict[Any, _Quick] = self._quick if is_open else {}
+        views: dict[Any, Plan] = self._views if is_open else {}
         for position in range(start, len(instructions)):
             instruction = instructions[position]
             if type(instruction) is int:
@@ -82,7 +85,13 @@ class Interpreter(Table):
                 elif len(instruction) == 3 and type(instruction[0]) is bytes:
                     call, out, first = instruction
                     a, b = cells[first], None
-                    fn, spec, nbytes, tab, account, pool = quick[call, a.spec]
+                    if (found := quick.get((call, a.spec))) is None:
+                        plan = views[call, a.spec]
+                        if done == self._until_turn or not self._view(plan, a, out):
+                            break
+                        done += 1
+                        continue
+                    fn, spec, nbytes, tab, account, pool = found
                 else:
                     break
             except (KeyError, TypeError, TensorwireError):  # it is new or malformed, and `_step` tells which
@@ -111,6 +120,39 @@ class Interpreter(Table):
         self._unchecked = unchecked
         self._until_turn -= done
         return position
+
+    def _view(self, plan: Plan, cell: Cell, out: Any) -> bool:
+        """Whether it could be taken with no copy."""
+        data = cell.data
+        if type(out) is not int or out <= self.executor.cancelled or not plan.view(data):  # type: ignore[misc]
+            return False
+        if not plan.backend.shares(view := plan.fn(data), data):
+            return False
+        self.cells[out] = Shared(view, plan.outputs[0], cell)
+        return True
+
+    def _run_alone(self, instruction: Any) -> bool:
+        """Whether it was a known op of any size that joins no group and overwrites nothing, such as a product."""
+        cells, executor = self.cells, self.executor
+        if self._defers or not self.pending.is_empty or len(cells) >= self.always_fit:
+            return False
+        try:
+            if type(instruction[0]) is not bytes:
+                return False
+            call, out, *ids = instruction
+            operands = [cells[id] for id in ids if type(id) is int]
+            plan = self.plans[(call, *[cell.spec for cell in operands])]
+        except (LookupError, TypeError, ValueError):  # it is new or malformed, and `_step` tells which
+            return False
+        if type(out) is not int or len(operands) != len(ids) or plan.fusable or plan.donors or not plan.plain:
+            return False
+        executor.running = out
+        try:
+            executor.pace()
+            (cells[out],) = executor.execute(plan, operands)
+        except Exception as error:
+            self.fail(error, (out,))
+        return True
 
     def _step(self, instructions: Sequence[Any], position: int) -> None:
         op = decode_op(instructions[position])
@@ -206,4 +248,6 @@ class Interpreter(Table):
                 if plan.quick:
                     spec, tab = plan.outputs[0], self.executor.tabs[plan.backend.place]
                     self._quick.put(key, (plan.fn, spec, spec.nbytes, tab, tab.account, tab.pool))
+                elif plan.view is not None and plan.backend.quick_bytes > 0 and not self._defers:
+                    self._views.put(key, plan)
         return plan

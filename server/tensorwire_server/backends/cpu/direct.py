@@ -4,21 +4,37 @@ Between two large matrix products the caches are cold, and each layer of Python 
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensorwire_server.backends.base import Backend, Kernel
+from tensorwire_server.backends.base import Array, Backend, Kernel
 from tensorwire_server.backends.reference import KERNELS, Context
 from tensorwire_server.backends.reference.footprints import FEW
 from tensorwire_server.backends.reference.indexing import key_of
 from tensorwire_shared import dtypes
 from tensorwire_shared.ops.elementwise import whole_step
+from tensorwire_shared.ops.shapes import normal_axes
+from tensorwire_shared.specs import Spec
 
 # Given operands of the result's dtype, these give a new array of exactly its spec, so nothing needs checking after.
-_EXACT = frozenset(("gelu", "relu", "sigmoid", "silu", "softmax", "log_softmax", "attention_weights"))
+_EXACT = frozenset(("gelu", "relu", "sigmoid", "silu", "softmax", "log_softmax", "attention_weights", "pow"))
+
+
+def _concat(inputs: tuple[Spec, ...], axis: int) -> Callable[..., Array]:
+    return lambda *arrays: np.concatenate(arrays, axis)
+
+
+def _mean(inputs: tuple[Spec, ...], axis: tuple[int, ...] | None, keepdims: bool) -> Callable[..., Array] | None:
+    count = float(math.prod(inputs[0].shape[n] for n in normal_axes(axis, inputs[0].ndim)))
+    total: Any = np.add.reduce
+    return None if axis == () else lambda x: total(x, axis, None, None, keepdims) / count
+
+
+_SHORTER: dict[str, Callable[..., Callable[..., Array] | None]] = {"concat": _concat, "mean": _mean}
 
 
 def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
@@ -33,6 +49,9 @@ def direct(backend: Backend, kernel: Kernel) -> Callable[..., Any] | None:
         step = whole_step(attrs["value"].item(), out.dtype)
         return lambda x: np.add(x, step, out=...)
     context = Context(backend, name, inputs, out, out.dtype)
+    if name in _SHORTER and out.ndim and out.size and out.dtype in (dtypes.float32, dtypes.float64):
+        alike = all(spec.weak or spec.dtype == out.dtype for spec in inputs)
+        return _SHORTER[name](inputs, **attrs) if alike and not kernel.call.variables else None
     if name in _EXACT and out.ndim and out.size and inputs[0].dtype == out.dtype in (dtypes.float32, dtypes.float64):
         alike = all(spec.weak or spec.dtype in (out.dtype, dtypes.bool_) for spec in inputs)
         return functools.partial(KERNELS[name].fn, context, **attrs) if alike and not kernel.call.variables else None
