@@ -175,3 +175,14 @@ def test_autocast_widens_what_goes_into_an_fft():
 def test_pytorchs_own_checks_of_gradients_pass(fn):
     x = torch.randn(2, 2, 2, 2, dtype=torch.float64).to(DEVICE).requires_grad_()
     assert torch.autograd.gradcheck(fn, [x]) and torch.autograd.gradgradcheck(fn, [x])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_attention_without_gradients(mode, rows):
+    def work(query, key, mask):
+        with mode():
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return [attend(query.transpose(1, 2), key, key, each, enable_gqa=True) for each in (None, mask, mask > 0)]
+
+    agree(work, torch.randn(2, rows, 4, 8), torch.randn(2, 2, 7, 8), torch.randn(rows, 7))

@@ -49,13 +49,22 @@ def route(base: Shape, offset: int, shape: Shape, strides: Shape) -> Route | Non
     ordered = tuple(compact[n] for n in order)
     is_whole = math.prod(compact) == math.prod(base)
     steps = [] if is_whole else list(into_part)
-    if (base if is_whole else part_shape) != ordered:
+    if steps[1:] and part_shape and part_shape == tuple(size for size in ordered if size > 1):
+        steps[-2:] = _at_rank_of(ordered, *steps[-2:])
+    elif (base if is_whole else part_shape) != ordered:
         steps.append(("reshape", {"shape": ordered}))
     if by_stride != moving:
         steps.append(("permute_dims", {"axes": tuple(map(order.index, range(len(shape))))}))
     if compact != shape:
         steps.append(("broadcast_to", {"shape": shape}))
     return Route(into_part, is_whole, part_shape, None if by_stride == moving else tuple(order), compact, tuple(steps))
+
+
+def _at_rank_of(shape: Shape, regrid: Step, selection: Step) -> tuple[Step, Step]:
+    """With the shape's axes of size 1 put into the grid, so that no reshape has to follow."""
+    axes = zip(regrid[1]["shape"], selection[1]["index"])
+    grid, index = zip(*(next(axes) if size > 1 else (1, WHOLE) for size in shape))
+    return ("reshape", {"shape": grid}), ("getitem", {"index": (*index, ELLIPSIS)})
 
 
 def _selections(base: Shape, offset: int, axes: list[Axis]) -> Iterator[tuple[tuple[Step, ...], Shape]]:

@@ -39,10 +39,17 @@ def _sets_layout(query: Tensor) -> bool:
     return query.ndim == 4 and query.stride(-1) == 1
 
 
-def _attention(*args: Any, seed: Any = ()) -> tuple[Tensor, ...]:
-    out, logsumexp = _issue("attention", args[:4], seed, args[4:], return_logsumexp=True)
+def _attention(*args: Any, seed: Any = (), for_gradients: bool = True) -> tuple[Tensor, ...]:
+    out, *logsumexp = _issue("attention", args[:4], seed, args[4:], return_logsumexp=for_gradients)
     order = like_first(out.spec.shape, args) if _sets_layout(args[0]) else None
-    return laid_out(out, order), wrap(logsumexp)
+    return laid_out(out, order), *map(wrap, logsumexp)
+
+
+def _is_unobserved(*tensors: Any) -> bool:
+    """Whether neither autograd, a tracer nor a subclass needs to see the op."""
+    if torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(x is None or type(x) is Tensor for x in tensors)
 
 
 def _with_dropout(*args: Any) -> tuple[Tensor, ...]:
@@ -138,8 +145,11 @@ def _scaled_dot_product_attention(
     if is_empty or is_transformed():
         return _in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    args = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if not dropout_p and _is_unobserved(*args[:4]):
+        return _attention(*args, for_gradients=False)[0]
     whole = torch.ops.tensorwire.attention_with_dropout if dropout_p else torch.ops.tensorwire.attention
-    return whole(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)[0]
+    return whole(*args)[0]
 
 
 for _key in backend.KEY, f"Autograd{backend.KEY}":
