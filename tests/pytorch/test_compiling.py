@@ -244,3 +244,16 @@ def test_a_write_in_the_backward_pass_is_kept(compile_, scale):
         return w.grad, total, latest
 
     agree(work, torch.randn(3), torch.zeros(3), torch.zeros(3), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:a compiled graph runs op by op")
+@pytest.mark.parametrize("scale", [2.0, torch.tensor(2.0)], ids=["as a program", "op by op"])
+def test_a_checkpoint_may_read_buffers_that_the_forward_pass_updates(compile_, scale):
+    def work(model, x):
+        def forward(x, scale):
+            return checkpoint(model, x * scale, use_reentrant=False)
+
+        (forward if x.is_cpu else compile_(forward))(x, scale).square().sum().backward()
+        return model[0].weight.grad
+
+    agree(work, nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()), torch.randn(2, 3, 6, 6), **CLOSE)

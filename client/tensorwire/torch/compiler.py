@@ -168,7 +168,8 @@ def _updates(signature: Any) -> dict[int, int]:
 
 
 def _op_by_op(module: torch.fx.GraphModule, aliases: Aliases, given: list[Any], updates: dict[int, int]) -> list[Any]:
-    outputs = list(Interpreter(module, aliases).run(*given))
+    updated = {id(given[at]) for at in updates.values()}
+    outputs = [x.clone() if id(x) in updated else x for x in Interpreter(module, aliases).run(*given)]
     for n, at in updates.items():
         if _is_alike(new := outputs[n], given[at]):
             outputs[n] = given[at].clone()
@@ -178,7 +179,8 @@ def _op_by_op(module: torch.fx.GraphModule, aliases: Aliases, given: list[Any], 
 
 def _compile(module: torch.fx.GraphModule, examples: Sequence[Any], is_forward: bool) -> Callable[[list[Any]], Any]:
     signature: Any = TracingContext.get().fw_metadata if is_forward else None
-    saved = without_saved_inputs(module, signature.num_forward) if is_forward else {}
+    updated = [len(signature.tokens) + at for at in signature.mutated_inp_runtime_indices] if is_forward else []
+    saved = without_saved_inputs(module, signature.num_forward, updated) if is_forward else {}
     writes = writes_as_results(module)
     aliases = Aliases(module, signature.num_forward if is_forward else 0, is_forward and _views_a_write(signature))
     keys, updates = keys_taken(module), _updates(signature) | writes

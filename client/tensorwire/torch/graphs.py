@@ -1,6 +1,7 @@
 """Running one of PyTorch's graphs on the device, whose results may have other strides than the graph expects."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -37,12 +38,12 @@ def keys_taken(module: GraphModule) -> list[int]:
     return [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if _memory_of(node) in keys]
 
 
-def without_saved_inputs(module: GraphModule, visible: int) -> dict[int, int]:
+def without_saved_inputs(module: GraphModule, visible: int, updated: Collection[int]) -> dict[int, int]:
     """Make a forward graph give None for each input that it keeps for the backward pass, which may write to that.
 
-    Gives the position of each such result, with that of its input.
+    Gives the position of each such result, with that of its input. An input in `updated` is kept by its old value.
     """
-    inputs = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    inputs = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if at not in updated}
     output = module.graph.output_node()
     results = pytree.tree_leaves(output.args[0])
     saved = {n: inputs[node] for n, node in enumerate(results) if n >= visible and node in inputs}
