@@ -9,8 +9,10 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import tensorwire as tw
 from pytorch.beside import DEVICE, agree, ops_of, same, trained
 from pytorch.network import CLOSE, Network, sgd
+from servers import serve
 
 
 def test_a_network_trains_as_on_the_cpu_and_on_whole_kernels():
@@ -186,3 +188,28 @@ def test_attention_without_gradients(mode, rows):
             return [attend(query.transpose(1, 2), key, key, each, enable_gqa=True) for each in (None, mask, mask > 0)]
 
     agree(work, torch.randn(2, rows, 4, 8), torch.randn(2, 2, 7, 8), torch.randn(rows, 7))
+
+
+def test_an_optimiser_whose_gradients_vary_does_not_pile_up_programs(place):
+    with serve("--memory-limit", "2MiB", places=str(place)) as server, tw.connect(server.url):
+        weights = [torch.zeros(2, device=DEVICE) for _ in range(150)]
+        optimiser, ones = torch.optim.SGD(weights, 1.0), torch.ones(2, device=DEVICE)
+        for left_out in range(40):
+            for n, weight in enumerate(weights):
+                weight.grad = None if n < left_out else ones.clone()
+            optimiser.step()
+            assert weights[-1].tolist() == [-1 - left_out] * 2
+
+
+def test_an_optimiser_shares_its_closures_attributes():
+    class Counting(torch.optim.SGD):
+        def step(self, closure):
+            closure.calls = 10
+            closure()
+            return closure.calls
+
+    def closure():
+        closure.calls += 1
+
+    closure.calls = 0
+    assert Counting([torch.zeros(2, device=DEVICE)], 0.1).step(closure) == closure.calls == 11

@@ -75,7 +75,25 @@ def _ready_gradients(optimiser: optimizer.Optimizer) -> None:
     _looked_at[optimiser] = Channel.setbacks
     if skipped:
         warn("some gradients hold an earlier failure, so this step leaves their parameters and drops them")
-    tie([x.grad for group in optimiser.param_groups for x in group["params"] if x.grad is not None])
+    tie(optimiser, [x.grad for group in optimiser.param_groups for x in group["params"] if x.grad is not None])
+
+
+class _Readying:
+    """Stands for a step's closure, attributes and all."""
+
+    def __init__(self, closure: Any, optimiser: optimizer.Optimizer) -> None:
+        vars(self).update(__wrapped__=closure, _readied=optimiser)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loss = self.__wrapped__(*args, **kwargs)
+        _ready_gradients(self._readied)
+        return loss
 
 
 def _before_step(optimiser: optimizer.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -83,13 +101,7 @@ def _before_step(optimiser: optimizer.Optimizer, args: Any, kwargs: Any) -> Any:
     closure = kwargs.get("closure", args[1] if args[1:] else None)
     if not isinstance(closure, FunctionType | MethodType | functools.partial) or not _parameters(optimiser):
         return _ready_gradients(optimiser)
-
-    @functools.wraps(closure)
-    def readying(*given: Any, **options: Any) -> Any:
-        loss = closure(*given, **options)
-        _ready_gradients(optimiser)
-        return loss
-
+    readying = _Readying(closure, optimiser)
     return (args, kwargs | {"closure": readying}) if "closure" in kwargs else ((args[0], readying, *args[2:]), kwargs)
 
 

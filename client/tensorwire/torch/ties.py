@@ -1,5 +1,6 @@
 """Making tensors fail together. They pass through a program with no ops, which fails whole if any input has."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -14,11 +15,11 @@ from tensorwire.torch.emitting import torch_errors
 from tensorwire.torch.storage import Turned
 from tensorwire_shared.caches import Cache
 
-_MAX_PROGRAMS = 64
-_runners: Cache[Hashable, Runner] = Cache(_MAX_PROGRAMS)
+_MAX_PROGRAMS = 2  # of one owner. Each takes the user's memory on the server, and its tensors may differ at every step.
+_runners: weakref.WeakKeyDictionary[Any, Cache[Hashable, Runner]] = weakref.WeakKeyDictionary()
 
 
-def tie(tensors: Iterable[Tensor]) -> None:
+def tie(owner: Any, tensors: Iterable[Tensor]) -> None:
     """Those that are on the device. It takes one instruction, and copies nothing."""
     holders: defaultdict[Session, dict[int, Any]] = defaultdict(dict)
     for x in tensors:
@@ -29,16 +30,16 @@ def tie(tensors: Iterable[Tensor]) -> None:
             holders[holder.value.owner][id(holder)] = holder
     for session, found in holders.items():
         if len(found) > 1:
-            _pass_through(session, list(found.values()))
+            _pass_through(session, list(found.values()), _runners.setdefault(owner, Cache(_MAX_PROGRAMS)))
 
 
-def _pass_through(session: Session, holders: list[Any]) -> None:
+def _pass_through(session: Session, holders: list[Any], runners: Cache[Hashable, Runner]) -> None:
     values = [holder.value for holder in holders]
     specs = tuple([value.spec for value in values])
-    if (runner := _runners.get(key := (session.id, specs))) is None:
+    if (runner := runners.get(key := (session.id, specs))) is None:
         program = Recording(session)
         params = list(map(program.new_parameter, specs))
-        runner = _runners.put(key, Runner(program.block(params, params)))
+        runner = runners.put(key, Runner(program.block(params, params)))
     ids = tuple(runner.block.params)
     with torch_errors():
         draft = runner.draft(session, specs[0].place, ids, values, ids)
