@@ -224,3 +224,20 @@ def test_one_failed_gradient_stops_the_whole_step(options, given):
         return weights
 
     agree(work, nn.Embedding(4, 3), nn.Embedding(4, 3))
+
+
+def test_a_closure_that_is_handed_on_ties_the_inner_optimisers_gradients():
+    tables = [nn.Embedding(4, 3).to(DEVICE) for _ in range(2)]
+    inner, before = torch.optim.SGD([table.weight for table in tables], 0.1), tables[0].weight.detach().cpu()
+
+    class Outer(torch.optim.SGD):
+        def step(self, closure):
+            return inner.step(closure)
+
+    def gradients():
+        (loss := loss_at(tables[0], 1) + loss_at(tables[1], 9)).backward()
+        return loss
+
+    with pytest.raises(IndexError):
+        Outer([torch.zeros(2, device=DEVICE)], 0.1).step(gradients).item()
+    assert torch.equal(tables[0].weight.cpu(), before)

@@ -99,7 +99,7 @@ class _Readying:
 def _before_step(optimiser: optimizer.Optimizer, args: Any, kwargs: Any) -> Any:
     _drop_failed_state(optimiser)
     closure = kwargs.get("closure", args[1] if args[1:] else None)
-    if not isinstance(closure, FunctionType | MethodType | functools.partial) or not _parameters(optimiser):
+    if not isinstance(closure, FunctionType | MethodType | functools.partial | _Readying) or not _parameters(optimiser):
         return _ready_gradients(optimiser)
     readying = _Readying(closure, optimiser)
     return (args, kwargs | {"closure": readying}) if "closure" in kwargs else ((args[0], readying, *args[2:]), kwargs)
