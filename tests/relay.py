@@ -38,10 +38,12 @@ class Relay:
     """Forwards its own port to `port`. Use it as a context manager, and connect to `url`.
 
     `delay` is the seconds that each byte takes each way, which does not limit throughput. `rate` is the bytes a
-    second that each connection carries each way; the relay buffers the rest, as a tunnel does.
+    second that each connection carries each way; the relay buffers the rest, as a tunnel does. `window` bounds the
+    bytes that the system takes from the server while the relay is not reading, which is otherwise up to many MiB.
     """
 
-    def __init__(self, port, delay=0.0, rate=None):
+    def __init__(self, port, delay=0.0, rate=None, window=None):
+        self._window = window
         self.target, self._rate = port, rate  # `target` may be changed, for new connections
         self.delay = delay  # if it is not 0, it may be changed at any time
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
@@ -122,6 +124,8 @@ class Relay:
             except OSError:
                 client.close()
                 continue
+            if self._window:
+                server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, self._window)
             for sock in client, server:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with self._lock:

@@ -14,7 +14,7 @@ import uvicorn
 from tensorwire_server.backends.cluster.local import LocalWorkers
 from tensorwire_server.http.app import create_app
 from tensorwire_server.http.guard import single_token
-from tensorwire_server.http.upgrade import UpgradingProtocol
+from tensorwire_server.http.upgrade import UpgradingProtocol, is_delivering
 from tensorwire_server.service.process import WorkerProcess
 from tensorwire_server.service.service import Service, heartbeat_for
 from tensorwire_server.service.team import Team
@@ -53,7 +53,8 @@ class _Server(uvicorn.Server):
                 self.handle_exit(0, None)
         if service.draining:
             activity = await service.activity()
-            self._quiet, self._activity = self._quiet + 1 if activity == self._activity else 0, activity
+            is_quiet = activity == self._activity and not is_delivering()
+            self._quiet, self._activity = self._quiet + 1 if is_quiet else 0, activity
         return await super().on_tick(counter) or self._quiet > _QUIET_TICKS or time.monotonic() > self._deadline
 
 

@@ -99,12 +99,12 @@ class Gate:
 
 
 @contextlib.contextmanager
-def client(script, url, transport):
+def client(script, url, transport, **variables):
     """A Python process that has connected as `session`, and then runs the script."""
     start = f"import os, sys, numpy as np, tensorwire as tw\nsession = tw.connect({url!r}, transport={transport!r})\n"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-u", "-c", start + textwrap.dedent(script)]
-    with subprocess.Popen(command, env=clean_environment(), **pipes) as process:
+    with subprocess.Popen(command, env=clean_environment(**variables), **pipes) as process:
         try:
             yield process
         finally:

@@ -1,16 +1,22 @@
 """The server's ways down, and its pool. The GPU here is the NumPy stand-in, so this checks our logic and not CUDA."""
 
+import io
+import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
+import trustme
 
 import tensorwire as tw
 from gpu import stand_in
 from relay import Relay
 from servers import serve
-from surviving.harness import PATIENCE, Gate, client, get, status, until
+from surviving.harness import PATIENCE, Gate, client, get, noise, status, until
 
+NPY = "application/x-npy"
 STAND_IN = """
     from stand_in import Machine, install
     from tensorwire_server.worker import upkeep
@@ -39,17 +45,59 @@ def test_sigterm_finishes_accepted_work_and_takes_no_new_session(tmp_path, place
         assert server.process.wait(PATIENCE) == 0
 
 
-def test_sigterm_lets_a_slow_download_end(place, transport):
-    script = "x = tw.ones(6 << 20, 'uint8'); print(x.numpy().sum()); os._exit(0)"
-    with serve(places=str(place)) as server, Relay(server.port) as relay:
+@pytest.fixture(params=["http", "https"])
+def slow_link(request, tmp_path, place):
+    """A server, a relay to it that stalls early in a download, the relay's URL and the authority's file."""
+    authority, pem, ca = trustme.CA(), tmp_path / "server.pem", tmp_path / "ca.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    flags = ["--tls-cert", pem, "--tls-key", pem] if request.param == "https" else []
+    with serve("--grace", 1000, *flags, places=str(place)) as server, Relay(server.port, window=1 << 16) as relay:
         relay.stall_after(1 << 16)
-        with client(script, relay.url, transport) as process:
-            until(lambda: relay.stalled)
-            server.process.terminate()
-            time.sleep(2)
-            relay.resume()
-            assert process.communicate(timeout=PATIENCE)[0] == f"{6 << 20}\n"
+        yield server, relay, f"{request.param}://127.0.0.1:{relay.port}", ca
+
+
+def stop_while_stalled(server, relay):
+    until(lambda: relay.stalled)
+    server.process.terminate()
+    time.sleep(2)
+    is_running = server.process.poll() is None
+    relay.resume()
+    assert is_running
+
+
+# The server can write all of the smaller one to its buffers, and they may go with it.
+@pytest.mark.parametrize("nbytes", [1 << 20, 6 << 20])
+def test_sigterm_lets_a_slow_download_end(slow_link, transport, nbytes):
+    server, relay, url, ca = slow_link
+    script = f"x = tw.ones({nbytes}, 'uint8'); print(x.numpy().sum()); os._exit(0)"
+    with client(script, url, transport, TENSORWIRE_CA_FILE=str(ca)) as process:
+        stop_while_stalled(server, relay)
+        assert process.communicate(timeout=PATIENCE)[0] == f"{nbytes}\n"
+    assert server.process.wait(PATIENCE) == 0
+
+
+def test_sigterm_lets_a_slow_rest_download_end(slow_link):
+    server, relay, url, ca = slow_link
+    data, file = noise(1 << 20), io.BytesIO()
+    np.save(file, data)
+    options = {"verify": ssl.create_default_context(cafile=ca), "trust_env": False, "timeout": PATIENCE}
+    with httpx.Client(**options) as http, ThreadPoolExecutor(1) as pool:
+        tensors = f"/v1/sessions/{http.post(f'{server.url}/v1/sessions').json()['id']}/tensors"
+        uploaded = http.post(server.url + tensors, content=file.getvalue(), headers={"Content-Type": NPY})
+        reply = pool.submit(http.get, f"{url}{tensors}/{uploaded.json()['id']}/data", headers={"Accept": NPY})
+        stop_while_stalled(server, relay)
+        assert np.array_equal(np.load(io.BytesIO(reply.result().content)), data)
         assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_download_that_was_given_up_does_not_hold_the_server(slow_link, transport):
+    server, relay, url, ca = slow_link
+    with client("tw.ones(1 << 20, 'uint8').numpy()", url, transport, TENSORWIRE_CA_FILE=str(ca)):
+        until(lambda: relay.stalled)
+    relay.refuse()
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 0
 
 
 @pytest.mark.parametrize(("grace", "signals"), [(0.5, 1), (1000, 2)])

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 
+from tensorwire_server.sockets import has_unsent
 from tensorwire_shared.polling import polling
 from tensorwire_shared.wire import FrameReader
 
@@ -26,6 +27,10 @@ class Connection:
         # Otherwise it is one of a pair, fed by the front process, which needs the core that polling would take.
         is_direct = sock.family in (socket.AF_INET, socket.AF_INET6)
         self._receive = polling(sock.fileno(), sock.recv_into) if is_direct else sock.recv_into
+
+    @property
+    def is_delivering(self) -> bool:
+        return has_unsent(self._socket)
 
     def receive(self, target: memoryview) -> int:
         self.waiting = True

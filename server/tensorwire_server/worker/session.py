@@ -63,7 +63,7 @@ class Session:
     @property
     def transferring(self) -> bool:
         connection = self.connection
-        return connection is not None and connection.open and connection.transferring
+        return connection is not None and connection.open and (connection.transferring or connection.is_delivering)
 
     @property
     def is_connected(self) -> bool:
