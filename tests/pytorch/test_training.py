@@ -1,5 +1,7 @@
 """Autograd and mixed precision."""
 
+import copy
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -199,6 +201,33 @@ def test_an_optimiser_whose_gradients_vary_does_not_pile_up_programs(place):
                 weight.grad = None if n < left_out else ones.clone()
             optimiser.step()
             assert weights[-1].tolist() == [-1 - left_out] * 2
+
+
+def test_optimisers_of_the_same_shapes_share_their_programs(place):
+    with serve("--memory-limit", "2MiB", places=str(place)) as server, tw.connect(server.url):
+        weights = [torch.zeros(2, device=DEVICE) for _ in range(150)]
+        for weight in weights:
+            weight.grad = torch.ones(2, device=DEVICE)
+        optimisers = [torch.optim.SGD(weights, 1.0) for _ in range(20)]
+        for count, optimiser in enumerate(optimisers, 1):
+            optimiser.step()
+            assert weights[-1].tolist() == [-count] * 2
+
+
+@pytest.mark.parametrize("derive", [copy.copy, copy.deepcopy, torch.enable_grad()])
+def test_an_optimiser_may_copy_or_decorate_its_closure(derive):
+    class Deriving(torch.optim.SGD):
+        def step(self, closure):
+            del closure.stale
+            derived = derive(closure)
+            return derived(derived.given), list(inspect.signature(derived).parameters)
+
+    def closure(x):
+        return x + 1
+
+    closure.given = closure.stale = 2
+    assert Deriving([torch.zeros(2, device=DEVICE)], 0.1).step(closure) == (3, ["x"])
+    assert vars(closure) == {"given": 2}
 
 
 def test_an_optimiser_shares_its_closures_attributes():

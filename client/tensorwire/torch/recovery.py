@@ -81,14 +81,19 @@ def _ready_gradients(optimiser: optimizer.Optimizer) -> None:
 class _Readying:
     """Stands for a step's closure, attributes and all."""
 
+    __slots__ = ("__wrapped__", "_readied", "__dict__", "__weakref__")
+
     def __init__(self, closure: Any, optimiser: optimizer.Optimizer) -> None:
-        vars(self).update(__wrapped__=closure, _readied=optimiser)
+        self.__wrapped__, self._readied, self.__dict__ = closure, optimiser, getattr(closure, "__dict__", {})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
+    def __copy__(self, *memo: Any) -> "_Readying":
+        """As a function is its own copy."""
+        return self
+
+    __deepcopy__ = __copy__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loss = self.__wrapped__(*args, **kwargs)

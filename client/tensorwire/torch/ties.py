@@ -16,7 +16,8 @@ from tensorwire.torch.storage import Turned
 from tensorwire_shared.caches import Cache
 
 _MAX_PROGRAMS = 2  # of one owner. Each takes the user's memory on the server, and its tensors may differ at every step.
-_runners: weakref.WeakKeyDictionary[Any, Cache[Hashable, Runner]] = weakref.WeakKeyDictionary()
+_held: weakref.WeakKeyDictionary[Any, Cache[Hashable, Runner]] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakValueDictionary[Hashable, Runner] = weakref.WeakValueDictionary()  # so that owners share them
 
 
 def tie(owner: Any, tensors: Iterable[Tensor]) -> None:
@@ -30,16 +31,17 @@ def tie(owner: Any, tensors: Iterable[Tensor]) -> None:
             holders[holder.value.owner][id(holder)] = holder
     for session, found in holders.items():
         if len(found) > 1:
-            _pass_through(session, list(found.values()), _runners.setdefault(owner, Cache(_MAX_PROGRAMS)))
+            _pass_through(session, list(found.values()), _held.setdefault(owner, Cache(_MAX_PROGRAMS)))
 
 
-def _pass_through(session: Session, holders: list[Any], runners: Cache[Hashable, Runner]) -> None:
+def _pass_through(session: Session, holders: list[Any], held: Cache[Hashable, Runner]) -> None:
     values = [holder.value for holder in holders]
     specs = tuple([value.spec for value in values])
-    if (runner := runners.get(key := (session.id, specs))) is None:
+    if (runner := _runners.get(key := (session.id, specs))) is None:
         program = Recording(session)
         params = list(map(program.new_parameter, specs))
-        runner = runners.put(key, Runner(program.block(params, params)))
+        runner = _runners[key] = Runner(program.block(params, params))
+    held.put(key, runner)
     ids = tuple(runner.block.params)
     with torch_errors():
         draft = runner.draft(session, specs[0].place, ids, values, ids)

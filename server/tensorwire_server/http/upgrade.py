@@ -10,7 +10,6 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tensorwire_server.http.codec import error_response
-from tensorwire_server.sockets import has_unsent
 from tensorwire_shared.errors import LimitError, TensorwireError, UnavailableError
 from tensorwire_shared.limits import KIB, MAX_CONNECTIONS
 from tensorwire_shared.wire import UPGRADE_TOKEN
@@ -20,16 +19,6 @@ MAX_HEAD_BYTES = 64 * KIB
 _SWITCHING = f"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE_TOKEN}\r\n\r\n".encode()
 
 Handler = Callable[[socket.socket], None]
-
-_open: dict[asyncio.Transport, socket.socket] = {}  # to clients, with those that have been upgraded under TLS
-
-
-def is_delivering() -> bool:
-    """Whether a reply that has been written in full may still be waiting for a slow link."""
-    return any(
-        has_unsent(sock) or (not transport.is_closing() and transport.get_write_buffer_size())
-        for transport, sock in _open.items()
-    )
 
 
 class UpgradeResponse(Response):
@@ -49,14 +38,12 @@ class UpgradingProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        _open[transport] = transport.get_extra_info("socket")
         if len(self.connections) > MAX_CONNECTIONS:
             self._refuse(UnavailableError(f"the server already has {MAX_CONNECTIONS} HTTP connections"))
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
-        _open.pop(self.transport, None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -117,7 +104,7 @@ class UpgradingProtocol(HttpToolsProtocol):
             self.connections.discard(self)
             if transport.is_closing():
                 inner.close()
-            transport.set_protocol(_Relay(inner, transport))
+            transport.set_protocol(_Relay(inner))
             transport.write(_SWITCHING)
             transport.resume_reading()
         handler(sock)
@@ -126,8 +113,8 @@ class UpgradingProtocol(HttpToolsProtocol):
 class _Relay(asyncio.Protocol):
     """Passes what arrives on to another transport, at the pace that the slower side sets."""
 
-    def __init__(self, other: Any, own: Any = None) -> None:
-        self._other, self._own = other, own
+    def __init__(self, other: Any) -> None:
+        self._other = other
 
     def data_received(self, data: bytes) -> None:
         self._other.write(data)
@@ -139,5 +126,4 @@ class _Relay(asyncio.Protocol):
         self._other.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _open.pop(self._own, None)
         self._other.close()
