@@ -14,7 +14,8 @@ import uvicorn
 from tensorwire_server.backends.cluster.local import LocalWorkers
 from tensorwire_server.http.app import create_app
 from tensorwire_server.http.guard import single_token
-from tensorwire_server.http.upgrade import UpgradingProtocol, is_delivering
+from tensorwire_server.http.outlets import is_delivering
+from tensorwire_server.http.upgrade import UpgradingProtocol
 from tensorwire_server.service.process import WorkerProcess
 from tensorwire_server.service.service import Service, heartbeat_for
 from tensorwire_server.service.team import Team

@@ -13,6 +13,7 @@ def has_unsent(sock: socket.socket) -> bool:
     if sys.platform != "linux":
         return False
     try:
+        sock.getpeername()  # one that was reset goes on counting the bytes that it dropped
         return bool(struct.unpack("i", fcntl.ioctl(sock, _SIOCOUTQNSD, bytes(4)))[0])
-    except (OSError, ValueError):  # it is of another kind, or has been closed
+    except (OSError, ValueError):  # it is of another kind, or has ended
         return False

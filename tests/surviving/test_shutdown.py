@@ -2,6 +2,7 @@
 
 import io
 import ssl
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,13 +58,17 @@ def slow_link(request, tmp_path, place):
         yield server, relay, f"{request.param}://127.0.0.1:{relay.port}", ca
 
 
+def trusting(ca):
+    return httpx.Client(verify=ssl.create_default_context(cafile=ca), trust_env=False, timeout=PATIENCE)
+
+
 def stop_while_stalled(server, relay):
     until(lambda: relay.stalled)
     server.process.terminate()
     time.sleep(2)
     is_running = server.process.poll() is None
     relay.resume()
-    assert is_running
+    assert is_running or sys.platform != "linux"  # no other system is asked what it has yet to send
 
 
 # The server can write all of the smaller one to its buffers, and they may go with it.
@@ -77,25 +82,32 @@ def test_sigterm_lets_a_slow_download_end(slow_link, transport, nbytes):
     assert server.process.wait(PATIENCE) == 0
 
 
-def test_sigterm_lets_a_slow_rest_download_end(slow_link):
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
+def test_sigterm_lets_a_slow_rest_download_end(slow_link, connection):
     server, relay, url, ca = slow_link
     data, file = noise(1 << 20), io.BytesIO()
     np.save(file, data)
-    options = {"verify": ssl.create_default_context(cafile=ca), "trust_env": False, "timeout": PATIENCE}
-    with httpx.Client(**options) as http, ThreadPoolExecutor(1) as pool:
+    with trusting(ca) as http, ThreadPoolExecutor(1) as pool:
         tensors = f"/v1/sessions/{http.post(f'{server.url}/v1/sessions').json()['id']}/tensors"
         uploaded = http.post(server.url + tensors, content=file.getvalue(), headers={"Content-Type": NPY})
-        reply = pool.submit(http.get, f"{url}{tensors}/{uploaded.json()['id']}/data", headers={"Accept": NPY})
+        headers = {"Accept": NPY, "Connection": connection}
+        reply = pool.submit(http.get, f"{url}{tensors}/{uploaded.json()['id']}/data", headers=headers)
         stop_while_stalled(server, relay)
         assert np.array_equal(np.load(io.BytesIO(reply.result().content)), data)
         assert server.process.wait(PATIENCE) == 0
 
 
-def test_a_download_that_was_given_up_does_not_hold_the_server(slow_link, transport):
+@pytest.mark.parametrize("ended", ["connection", "session"])
+def test_the_buffered_reply_of_what_has_ended_does_not_hold_the_server(slow_link, transport, ended):
     server, relay, url, ca = slow_link
     with client("tw.ones(1 << 20, 'uint8').numpy()", url, transport, TENSORWIRE_CA_FILE=str(ca)):
         until(lambda: relay.stalled)
-    relay.refuse()
+    if ended == "connection":
+        relay.refuse()
+    else:
+        (session,) = status(server)["sessions"]
+        with trusting(ca) as http:
+            http.delete(f"{server.url}/v1/sessions/{session['id']}").raise_for_status()
     server.process.terminate()
     assert server.process.wait(PATIENCE) == 0
 

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tensorwire_server.http import outlets
 from tensorwire_server.http.codec import error_response
 from tensorwire_shared.errors import LimitError, TensorwireError, UnavailableError
 from tensorwire_shared.limits import KIB, MAX_CONNECTIONS
@@ -38,12 +39,14 @@ class UpgradingProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._outlet = outlets.Outlet(transport)
         if len(self.connections) > MAX_CONNECTIONS:
             self._refuse(UnavailableError(f"the server already has {MAX_CONNECTIONS} HTTP connections"))
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._outlet.close()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -59,7 +62,8 @@ class UpgradingProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope["extensions"] = {EXTENSION: self._hand_over}  # type: ignore[dict-item]
+        self.scope["extensions"] = {EXTENSION: self._hand_over, outlets.EXTENSION: self._outlet}  # type: ignore[dict-item]
+        self._outlet.session = None
         self._expect_head()
 
     def on_headers_complete(self) -> None:
@@ -95,6 +99,7 @@ class UpgradingProtocol(HttpToolsProtocol):
         transport.pause_reading()
         if transport.get_extra_info("sslcontext") is None:
             sock = transport.get_extra_info("socket").dup()
+            self._outlet.forget()  # the worker watches it from here on
             transport.write(_SWITCHING)
             transport.abort()  # closes uvicorn's descriptor; ours keeps the connection open
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -104,7 +109,7 @@ class UpgradingProtocol(HttpToolsProtocol):
             self.connections.discard(self)
             if transport.is_closing():
                 inner.close()
-            transport.set_protocol(_Relay(inner))
+            transport.set_protocol(_Relay(inner, self._outlet))
             transport.write(_SWITCHING)
             transport.resume_reading()
         handler(sock)
@@ -113,8 +118,8 @@ class UpgradingProtocol(HttpToolsProtocol):
 class _Relay(asyncio.Protocol):
     """Passes what arrives on to another transport, at the pace that the slower side sets."""
 
-    def __init__(self, other: Any) -> None:
-        self._other = other
+    def __init__(self, other: Any, outlet: outlets.Outlet | None = None) -> None:
+        self._other, self._outlet = other, outlet
 
     def data_received(self, data: bytes) -> None:
         self._other.write(data)
@@ -126,4 +131,6 @@ class _Relay(asyncio.Protocol):
         self._other.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._outlet is not None:
+            self._outlet.close()
         self._other.close()
