@@ -85,7 +85,9 @@ def test_a_check_does_not_wait(asked, op):
 
 
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "jit"])
-def test_training_on_uploaded_batches_does_not_wait(asked, traced):
+@pytest.mark.parametrize("far_seconds", [0, 60], ids=["far", "near"])
+def test_training_on_uploaded_batches_does_not_wait(asked, monkeypatch, traced, far_seconds):
+    monkeypatch.setattr("tensorwire.connection.uplink._FAR_SECONDS", far_seconds)
     table, weight = tw.ones((64, 16)), tw.ones((64, 16))
     table.stop_gradient = weight.stop_gradient = False
     optimiser = tw.optim.AdamW([table, weight])

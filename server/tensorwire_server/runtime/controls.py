@@ -59,7 +59,7 @@ def run(table: Table, encoded: Any) -> None:
         if is_query:
             outcome.last_ticket = id
             table.executor.check_cancelled()
-            if table.doubts.open and kind not in (Describe, Ping, Cached):  # which come with uploads
+            if table.doubts.open and kind not in (Describe, Usage, Ping, Cached):  # which come with uploads
                 table.doubts.settle()
             outcome.results.append((None, handler(table, instruction)))
         else:
