@@ -136,6 +136,13 @@ def test_nothing_is_kept_from_a_fast_link_or_with_no_cache(tmp_path, homes):
     assert not list(tmp_path.glob("users/*/cache"))
 
 
+def test_a_few_slow_pings_do_not_make_a_link_far(session, monkeypatch):
+    seconds = iter([0.02, 0.004, 0.009, 0.0001])
+    monkeypatch.setattr("tensorwire.connection.uplink._TRIAL_SECONDS", 60)
+    session.uplink._ping = lambda padding: next(seconds)
+    assert not session.uplink.is_far()
+
+
 def test_a_large_upload_over_a_far_link_still_raises_on_its_own_line(homes):
     with homes.add("vision", "5MiB").far_away():
         array = noise(3 * MIB)

@@ -76,6 +76,7 @@ def test_cuts_in_uploads_and_downloads(relay, relayed):
         )  # the last, near its end
         relay.cut_after(*gaps, direction=UP)
         x = tw.asarray(data)
+        tw.synchronize()  # over a link that seems far, the data may still be on its way
         x += 1
         relay.cut_after(*gaps, direction=DOWN)
         assert np.array_equal(x.numpy(), data + 1)

@@ -44,6 +44,7 @@ def test_a_running_kernel_finishes_and_keeps_its_result(brisk, gate, transport):
 def test_a_transfer_is_dropped_and_not_taken_up_again(relay, relayed, moving):
     data = noise(48 * MIB)
     x = tw.asarray(data)
+    tw.synchronize()  # over a link that seems far, the data may still be on its way
     relay.stall_after(2 * MIB)
     with interrupted(lambda: relay.stalled):
         tw.asarray(data) if moving == "upload" else x.numpy()

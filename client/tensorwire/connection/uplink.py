@@ -16,6 +16,7 @@ from tensorwire_shared.limits import KIB, MAX_CACHE_ENTRIES, MIB
 SMALLEST_CACHED = 64 * KIB
 _PADDING_BYTES = 256 * KIB
 _FAR_SECONDS = 0.002  # for a round trip
+_TRIAL_SECONDS = 0.025  # for which a slow round trip is tried again
 _SLOWER_THAN_HASHING = 25  # times, which keeps the cost of hashing in vain within 4%
 _ALWAYS_SLOW = 16e6  # bytes a second
 _STANDS_FOR_BYTES, _STANDS_FOR_SECONDS = 256 * MIB, 30  # a verdict is made again once both have passed
@@ -69,12 +70,21 @@ class Uplink:
         )
         if not (self._can_ping and is_due):
             return
-        bare = min(self._ping(b""), self._ping(b""))  # the first also waits for what was queued
+        bare = self._round_trip()
         is_slow = self._has_cache and self._carries_slowly(bare)
         if is_slow and self._room is None:
             room, listing = self._ask(Cached(next(self._channel.ids)))
             self._room, self._channel.cached = room, wire.keys_in(listing)
         self._is_far, self._is_slow, self._judged, self._sent = bare > _FAR_SECONDS, is_slow, time.monotonic(), 0
+
+    def _round_trip(self) -> float:
+        """A busy machine can make a near server look far for a moment."""
+        first = self._ping(b"")  # it also waits for what was queued
+        end = time.monotonic() + _TRIAL_SECONDS
+        best = min(first, self._ping(b""))
+        while best > _FAR_SECONDS and time.monotonic() < end:
+            best = min(best, self._ping(b""))
+        return best
 
     def _carries_slowly(self, bare: float) -> bool:
         """A busy machine can make a fast link look slow for a moment, so a quick trial is repeated."""
