@@ -8,8 +8,8 @@ import threading
 
 import httpx
 import pytest
-import trustme
 
+import certificates
 import tensorwire as tw
 from servers import serve
 from tensorwire_server import users_file
@@ -83,12 +83,10 @@ def test_no_server_and_no_certificate_file(command, tmp_path):
 
 
 def test_a_self_signed_certificate_is_met_with_advice(command, tmp_path):
-    authority, pem = trustme.CA(), tmp_path / "server.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    with serve("--tls-cert", pem, "--tls-key", pem) as server:
+    tls, ca = certificates.for_loopback(tmp_path)
+    with serve(*tls) as server:
         assert "TENSORWIRE_CA_FILE" in complaint(command("status", server.url))
-        assert command("status", server.url, TENSORWIRE_CA_FILE=str(tmp_path / "ca.pem")).returncode == 0
+        assert command("status", server.url, TENSORWIRE_CA_FILE=str(ca)).returncode == 0
 
 
 def test_some_other_server(command):

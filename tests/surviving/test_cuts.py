@@ -6,8 +6,8 @@ import time
 
 import numpy as np
 import pytest
-import trustme
 
+import certificates
 import tensorwire as tw
 from relay import DOWN, UP, Relay
 from servers import serve
@@ -146,13 +146,11 @@ def test_a_download_that_the_client_cannot_hold_costs_nothing_else(relayed, monk
 
 
 def test_cuts_under_tls(tmp_path, place):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
+    tls, ca = certificates.for_loopback(tmp_path)
     data = noise(2 * MIB)
-    with serve("--tls-cert", pem, "--tls-key", pem, places=str(place)) as secure, Relay(secure.port) as relay:
+    with serve(*tls, places=str(place)) as secure, Relay(secure.port) as relay:
         for transport in "stream", "http":
-            with tw.connect(f"https://127.0.0.1:{relay.port}", transport=transport, ca_file=tmp_path / "ca.pem"):
+            with tw.connect(f"https://127.0.0.1:{relay.port}", transport=transport, ca_file=ca):
                 relay.cut_randomly(seed=4, count=15, longest=6000)
                 x = tw.asarray(data)
                 relay.cut_randomly(seed=5, count=5, longest=MIB // 4)

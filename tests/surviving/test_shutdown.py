@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-import trustme
 
+import certificates
 import tensorwire as tw
 from gpu import stand_in
 from relay import Relay
@@ -49,10 +49,8 @@ def test_sigterm_finishes_accepted_work_and_takes_no_new_session(tmp_path, place
 @pytest.fixture(params=["http", "https"])
 def slow_link(request, tmp_path, place):
     """A server, a relay to it that stalls early in a download, the relay's URL and the authority's file."""
-    authority, pem, ca = trustme.CA(), tmp_path / "server.pem", tmp_path / "ca.pem"
-    authority.cert_pem.write_to_path(ca)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    flags = ["--tls-cert", pem, "--tls-key", pem] if request.param == "https" else []
+    tls, ca = certificates.for_loopback(tmp_path)
+    flags = tls if request.param == "https" else []
     with serve("--grace", 1000, *flags, places=str(place)) as server, Relay(server.port, window=1 << 16) as relay:
         relay.stall_after(1 << 16)
         yield server, relay, f"{request.param}://127.0.0.1:{relay.port}", ca
